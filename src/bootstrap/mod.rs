@@ -1,0 +1,202 @@
+//! gRPC's xDS bootstrap (gRFCs A27, A36, A47).
+
+mod fields;
+mod name;
+mod server;
+mod target;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use serde_json::{Map, Value};
+
+use self::fields::Field;
+pub(crate) use self::name::{authority_of, canonical_name};
+pub(crate) use self::server::{ChannelCredentials, ServerConfig};
+pub(crate) use self::target::Target;
+use crate::limits::{Limit, Limits};
+use crate::tls::WatchedFiles;
+use crate::{Error, ErrorKind, json, text};
+
+const PATH_VARIABLE: &str = "GRPC_XDS_BOOTSTRAP";
+const JSON_VARIABLE: &str = "GRPC_XDS_BOOTSTRAP_CONFIG";
+const TEMPLATE_FIELD: &str = "server_listener_resource_name_template";
+
+/// The bootstrap: where the control plane is, who this node is, and where its certificates are.
+///
+/// It is the same JSON that gRPC reads in other languages. Field names may be in snake_case or
+/// camelCase, `null` means absent, and unknown fields are ignored.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Bootstrap {
+    pub(crate) servers: Vec<ServerConfig>,
+    /// Each with its own servers, or a copy of the top-level ones.
+    pub(crate) authorities: BTreeMap<String, Vec<ServerConfig>>,
+    pub(crate) node: Node,
+    pub(crate) providers: BTreeMap<String, Provider>,
+    template: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Node {
+    pub(crate) id: String,
+    pub(crate) cluster: String,
+    /// Region, zone and sub-zone.
+    pub(crate) locality: Option<[String; 3]>,
+    pub(crate) metadata: Option<Map<String, Value>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Provider {
+    FileWatcher(WatchedFiles),
+    /// A plugin that the application may supply.
+    Unknown(String),
+}
+
+impl Bootstrap {
+    /// Reads the file named by `GRPC_XDS_BOOTSTRAP`, or else the JSON in
+    /// `GRPC_XDS_BOOTSTRAP_CONFIG`. An empty variable counts as unset.
+    pub fn from_env() -> Result<Self, Error> {
+        match (variable(PATH_VARIABLE), variable(JSON_VARIABLE)) {
+            (Some(path), _) => Self::from_file(path),
+            (None, Some(json)) => {
+                let text = json.to_str().ok_or_else(|| "it is not UTF-8".to_owned());
+                text.and_then(Self::parse).map_err(|cause| invalid(format_args!("in {JSON_VARIABLE}: {cause}")))
+            }
+            (None, None) => Err(invalid(format_args!(
+                "not found: set {PATH_VARIABLE} to its path, or {JSON_VARIABLE} to the JSON itself"
+            ))),
+        }
+    }
+
+    /// Like [`from_env`](Self::from_env), but waits up to `patience` for the file to be written.
+    /// Istio's agent may write it after the application has started.
+    pub async fn wait_from_env(patience: Duration) -> Result<Self, Error> {
+        match variable(PATH_VARIABLE) {
+            Some(path) => Self::wait_for_file(path, patience).await,
+            None => Self::from_env(),
+        }
+    }
+
+    /// Reads a file.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref();
+        Self::from_document(path, &read_document(path)?)
+    }
+
+    /// Reads a file, waiting up to `patience` for it to exist and hold whole JSON.
+    pub async fn wait_for_file(path: impl AsRef<Path>, patience: Duration) -> Result<Self, Error> {
+        const POLL_INTERVAL: Duration = Duration::from_millis(100);
+        let (path, began) = (path.as_ref(), tokio::time::Instant::now());
+        let mut logged = false;
+        loop {
+            let error = match read_document(path) {
+                Ok(document) => return Self::from_document(path, &document),
+                Err(error) => error,
+            };
+            let Some(left) = patience.checked_sub(began.elapsed()).filter(|left| !left.is_zero()) else {
+                return Err(error.about(format_args!("after waiting {patience:?}")));
+            };
+            if !std::mem::replace(&mut logged, true) {
+                tracing::info!(%error, ?patience, "waiting for the xDS bootstrap");
+            }
+            tokio::time::sleep(POLL_INTERVAL.min(left)).await;
+        }
+    }
+
+    /// Reads JSON.
+    pub fn from_json(json: &str) -> Result<Self, Error> {
+        Self::parse(json).map_err(|cause| invalid(format_args!("JSON: {cause}")))
+    }
+
+    /// The id of this node.
+    pub fn node_id(&self) -> &str {
+        &self.node.id
+    }
+
+    /// The name of the Listener resource for a socket bound to `address`.
+    pub fn listener_name(&self, address: SocketAddr) -> Result<String, Error> {
+        let missing = || invalid(format_args!("has no {TEMPLATE_FIELD}, which a server needs"));
+        Ok(name::expand(self.template.as_deref().ok_or_else(missing)?, address))
+    }
+
+    fn from_document(path: &Path, document: &Value) -> Result<Self, Error> {
+        Self::read(&Field::root(document)).map_err(|cause| invalid(format_args!("{}: {cause}", path.display())))
+    }
+
+    fn parse(text: &str) -> Result<Self, String> {
+        Self::read(&Field::root(&json::parse(text)?))
+    }
+
+    fn read(root: &Field<'_>) -> Result<Self, String> {
+        let servers = ServerConfig::read_list(root)?;
+        if servers.is_empty() {
+            return Err("xds_servers: it is missing or empty".into());
+        }
+        let mut authorities = BTreeMap::new();
+        for (name, authority) in root.get("authorities")?.entries()? {
+            let template = authority.get("client_listener_resource_name_template")?;
+            if template.text()?.is_some_and(|template| authority_of(template).as_deref() != Some(name)) {
+                return Err(template.fault(format_args!("it must start with xdstp://{name}/")));
+            }
+            let own = ServerConfig::read_list(&authority)?;
+            authorities.insert(name.to_owned(), if own.is_empty() { servers.clone() } else { own });
+        }
+        let template = root.get(TEMPLATE_FIELD)?;
+        if let Some(authority) = template.text()?.and_then(authority_of).filter(|name| !authorities.contains_key(name))
+        {
+            return Err(template.fault(format_args!("{authority:?} is not listed in authorities")));
+        }
+        let providers = root.get("certificate_providers")?.entries()?.into_iter();
+        let providers = providers.map(|(name, entry)| Ok((name.to_owned(), Provider::read(&entry)?)));
+        Ok(Self {
+            providers: providers.collect::<Result<_, String>>()?,
+            node: Node::read(&root.get("node")?)?,
+            template: template.text()?.map(str::to_owned),
+            servers,
+            authorities,
+        })
+    }
+}
+
+impl Node {
+    fn read(node: &Field<'_>) -> Result<Self, String> {
+        let text = |parent: &Field<'_>, name| Ok::<_, String>(parent.get(name)?.text()?.unwrap_or_default().to_owned());
+        let place = node.get("locality")?;
+        let locality = [text(&place, "region")?, text(&place, "zone")?, text(&place, "sub_zone")?];
+        Ok(Self {
+            id: text(node, "id")?,
+            cluster: text(node, "cluster")?,
+            locality: place.object()?.map(|_| locality),
+            metadata: node.get("metadata")?.object()?.cloned(),
+        })
+    }
+}
+
+impl Provider {
+    fn read(entry: &Field<'_>) -> Result<Self, String> {
+        match entry.get("plugin_name")?.required_text()? {
+            "file_watcher" => {
+                let config = entry.get("config")?;
+                let files = server::read_files(&config)?;
+                files.map(Self::FileWatcher).ok_or_else(|| config.fault("it names no file"))
+            }
+            plugin => Ok(Self::Unknown(plugin.to_owned())),
+        }
+    }
+}
+
+fn variable(name: &str) -> Option<OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn read_document(path: &Path) -> Result<Value, Error> {
+    let text = text::read_file(path, Limits::default().budget(Limit::FileBytes)).map_err(invalid)?;
+    json::parse(&text).map_err(|cause| invalid(format_args!("{}: {cause}", path.display())))
+}
+
+fn invalid(cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Bootstrap, format_args!("xDS bootstrap {cause}"))
+}

@@ -1,0 +1,112 @@
+//! An entry of `xds_servers`: where a control plane is, and how to talk to it.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::{Field, Target};
+use crate::tls::WatchedFiles;
+
+const DEFAULT_REFRESH_INTERVAL: Duration = Duration::from_secs(600);
+
+/// Equal entries share a stream (A47).
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct ServerConfig {
+    pub(crate) uri: String,
+    pub(crate) target: Target,
+    pub(crate) credentials: ChannelCredentials,
+    pub(crate) token_files: Vec<PathBuf>,
+    pub(crate) features: Features,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum ChannelCredentials {
+    Insecure,
+    Tls(Option<WatchedFiles>),
+    #[cfg(feature = "google-default")]
+    GoogleDefault,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Features {
+    pub(crate) ignore_resource_deletion: bool,
+    pub(crate) fail_on_data_errors: bool,
+    pub(crate) timer_is_transient: bool,
+}
+
+impl ServerConfig {
+    pub(super) fn read_list(parent: &Field<'_>) -> Result<Vec<Self>, String> {
+        parent.get("xds_servers")?.items()?.iter().map(Self::read).collect()
+    }
+
+    fn read(server: &Field<'_>) -> Result<Self, String> {
+        let uri = server.get("server_uri")?;
+        let target = Target::parse(uri.required_text()?).map_err(|cause| uri.fault(cause))?;
+        let mut token_files = Vec::new();
+        for entry in server.get("call_creds")?.items()? {
+            if entry.get("type")?.required_text()? == "jwt_token_file" {
+                token_files.push(entry.get("config")?.get("jwt_token_file")?.required_text()?.into());
+            }
+        }
+        let mut features = Features::default();
+        for feature in server.get("server_features")?.items()? {
+            // A30: an unknown entry is ignored, whatever its JSON type.
+            match feature.text().ok().flatten() {
+                Some("ignore_resource_deletion") => features.ignore_resource_deletion = true,
+                Some("fail_on_data_errors") => features.fail_on_data_errors = true,
+                // A88 spells it both ways.
+                Some("resource_timer_is_transient_error" | "resource_timer_is_transient_failure") => {
+                    features.timer_is_transient = true;
+                }
+                _ => {}
+            }
+        }
+        let credentials = ChannelCredentials::read(&server.get("channel_creds")?)?;
+        Ok(Self { uri: uri.required_text()?.to_owned(), target, credentials, token_files, features })
+    }
+}
+
+impl ChannelCredentials {
+    fn read(list: &Field<'_>) -> Result<Self, String> {
+        let mut skipped = Vec::new();
+        for entry in list.items()? {
+            match entry.get("type")?.required_text()? {
+                "insecure" => return Ok(Self::Insecure),
+                "tls" => return Ok(Self::Tls(read_files(&entry.get("config")?)?)),
+                #[cfg(feature = "google-default")]
+                "google_default" => return Ok(Self::GoogleDefault),
+                other => skipped.push(other),
+            }
+        }
+        let advice = match skipped.contains(&"google_default") {
+            true => "google_default needs xds-listener built with its `google-default` feature",
+            false => "use \"tls\" or \"insecure\"",
+        };
+        Err(list.fault(format_args!("no supported type among {skipped:?}; {advice}")))
+    }
+}
+
+/// Reads the keys of `file_watcher`. Gives `None` if they name no file.
+pub(super) fn read_files(config: &Field<'_>) -> Result<Option<WatchedFiles>, String> {
+    let path = |name| Ok::<_, String>(config.get(name)?.text()?.map(PathBuf::from));
+    let identity = match (path("certificate_file")?, path("private_key_file")?) {
+        (Some(chain), Some(key)) => Some((chain, key)),
+        (None, None) => None,
+        _ => return Err(config.fault("certificate_file and private_key_file must be given together")),
+    };
+    let spiffe = path("spiffe_trust_bundle_map_file")?;
+    let roots_are_spiffe = spiffe.is_some();
+    let roots = spiffe.or(path("ca_certificate_file")?);
+    let interval = config.get("refresh_interval")?;
+    let malformed = || interval.fault("it must be a positive number of seconds, such as \"60s\"");
+    let refresh_interval = match interval.text().map_err(|_| malformed())? {
+        Some(text) => seconds(text).ok_or_else(malformed)?,
+        None => DEFAULT_REFRESH_INTERVAL,
+    };
+    let names_a_file = identity.is_some() || roots.is_some();
+    Ok(names_a_file.then_some(WatchedFiles { identity, roots, roots_are_spiffe, refresh_interval }))
+}
+
+fn seconds(text: &str) -> Option<Duration> {
+    let number = text.strip_suffix('s').filter(|number| number.bytes().all(|b| b.is_ascii_digit() || b == b'.'))?;
+    Duration::try_from_secs_f64(number.parse().ok()?).ok().filter(|duration| !duration.is_zero())
+}

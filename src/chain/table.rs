@@ -1,0 +1,138 @@
+//! The compiled table and its lookup.
+
+use std::net::IpAddr;
+
+use foldhash::HashMap;
+
+use super::ranges::Ranges;
+use super::{MatchStep, RAW_BUFFER, transport_protocol};
+use crate::peer::{Addresses, Hello};
+
+#[derive(Debug)]
+pub(crate) struct Table {
+    pub(super) nodes: Vec<Node>,
+    pub(super) root: Next,
+}
+
+/// Where an edge leads.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Next {
+    Miss,
+    Chain(u32),
+    Node(u32),
+}
+
+#[derive(Debug)]
+pub(super) struct Node {
+    pub(super) step: MatchStep,
+    pub(super) edges: Edges,
+    /// For the chains that leave this step unset. Ranges have it filled into their gaps.
+    pub(super) otherwise: Next,
+}
+
+#[derive(Debug)]
+pub(super) enum Edges {
+    None,
+    Ranges {
+        v4: Ranges<u32>,
+        v6: Ranges<u128>,
+    },
+    /// Sorted. The key is a port, or 1 for "same IP or loopback" and 0 for "external".
+    Numbers(Box<[(u32, Next)]>),
+    /// A wildcard is keyed without its `*`.
+    Names {
+        exact: HashMap<Box<str>, Next>,
+        suffixes: HashMap<Box<str>, Next>,
+    },
+}
+
+impl Table {
+    /// The index of the chain that matches, or the step that removed the last candidate.
+    #[inline]
+    pub(crate) fn lookup(&self, addresses: &Addresses, hello: Option<&Hello>) -> Result<usize, MatchStep> {
+        let (mut next, mut step) = (self.root, MatchStep::DestinationPort);
+        loop {
+            match next {
+                Next::Miss => return Err(step),
+                Next::Chain(chain) => return Ok(chain as usize),
+                Next::Node(index) => {
+                    let node = &self.nodes[index as usize];
+                    step = node.step;
+                    next = node.follow(addresses, hello).unwrap_or(node.otherwise);
+                }
+            }
+        }
+    }
+
+    /// Which of `count` chains some path through the table leads to.
+    pub(crate) fn reachable(&self, count: usize, inspects_tls: bool) -> Vec<bool> {
+        let (mut chains, mut visited) = (vec![false; count], vec![false; self.nodes.len()]);
+        let mut open = vec![self.root];
+        while let Some(next) = open.pop() {
+            match next {
+                Next::Chain(chain) => chains[chain as usize] = true,
+                Next::Node(index) if !std::mem::replace(&mut visited[index as usize], true) => {
+                    self.nodes[index as usize].push_successors(inspects_tls, &mut open);
+                }
+                _ => {}
+            }
+        }
+        chains
+    }
+}
+
+impl Node {
+    #[inline]
+    fn follow(&self, addresses: &Addresses, hello: Option<&Hello>) -> Option<Next> {
+        match &self.edges {
+            Edges::None => None,
+            Edges::Ranges { v4, v6 } => {
+                let local = self.step == MatchStep::Destination;
+                match if local { addresses.local_ip() } else { addresses.remote_ip() } {
+                    IpAddr::V4(ip) => v4.get(ip.to_bits()),
+                    IpAddr::V6(ip) => v6.get(ip.to_bits()),
+                }
+            }
+            Edges::Numbers(edges) => {
+                let key = match self.step {
+                    MatchStep::SourcePort => addresses.remote.port().into(),
+                    _ => addresses.is_same_ip_or_loopback().into(),
+                };
+                edges.binary_search_by_key(&key, |edge| edge.0).ok().map(|at| edges[at].1)
+            }
+            Edges::Names { exact, suffixes } => match self.step {
+                MatchStep::TransportProtocol => exact.get(transport_protocol(hello)),
+                MatchStep::ServerName => {
+                    let name = hello?.server_name.as_deref()?;
+                    let mut dots = name.match_indices('.').filter(|(at, _)| *at > 0);
+                    exact.get(name).or_else(|| dots.find_map(|(at, _)| suffixes.get(&name[at..])))
+                }
+                _ => hello?.protocols.iter().find_map(|protocol| exact.get(protocol.as_str())),
+            }
+            .copied(),
+        }
+    }
+
+    fn push_successors(&self, inspects_tls: bool, open: &mut Vec<Next>) {
+        match &self.edges {
+            Edges::Ranges { v4, v6 } => {
+                for targets in [v4.targets(), v6.targets()] {
+                    open.extend(if targets.is_empty() { std::slice::from_ref(&self.otherwise) } else { targets });
+                }
+            }
+            Edges::Numbers(edges) => {
+                open.extend(edges.iter().map(|edge| edge.1));
+                let exhaustive = self.step == MatchStep::SourceType && edges.len() == 2;
+                open.extend((!exhaustive).then_some(self.otherwise));
+            }
+            Edges::Names { exact, .. } if self.step == MatchStep::TransportProtocol => {
+                let protocols = [RAW_BUFFER].into_iter().chain(inspects_tls.then_some("tls"));
+                open.extend(protocols.map(|name| exact.get(name).copied().unwrap_or(self.otherwise)));
+            }
+            Edges::Names { exact, suffixes } if inspects_tls => {
+                open.extend(exact.values().chain(suffixes.values()).chain([&self.otherwise]));
+            }
+            Edges::Names { .. } | Edges::None => open.push(self.otherwise),
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! What the client knows about one resource, and who is watching it (gRFC A88).
+
+use std::time::SystemTime;
+
+use crate::{Error, Listener, Resource, RouteConfiguration, WatchState};
+
+/// Passes a resource's state on to one watch.
+pub(super) type Sink = Box<dyn Fn(WatchState<&Cached>) + Send>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Value {
+    Listener(Listener),
+    Routes(RouteConfiguration),
+    /// Of a type that only the application knows.
+    Other,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Cached {
+    pub(super) resource: Resource,
+    pub(super) value: Value,
+    pub(super) version: String,
+    pub(super) received: SystemTime,
+}
+
+/// The latest thing to go wrong with a resource.
+#[derive(Clone, Debug)]
+pub(super) struct Fault {
+    pub(super) kind: FaultKind,
+    pub(super) error: Error,
+    /// The version that was rejected, or that brought the error.
+    pub(super) version: String,
+    pub(super) noticed: SystemTime,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum FaultKind {
+    Nacked,
+    DoesNotExist,
+    ReceivedError,
+    Timeout,
+}
+
+#[derive(Default)]
+pub(super) struct Entry {
+    pub(super) cached: Option<Cached>,
+    pub(super) fault: Option<Fault>,
+    /// An entry with none stays until the control plane has been told. A watch that starts before
+    /// then needs the cached resource, because the control plane would not send it again.
+    pub(super) sinks: Vec<(u64, Sink)>,
+}
+
+impl Entry {
+    /// Whether nothing at all has been heard about it.
+    pub(super) fn is_requested(&self) -> bool {
+        self.cached.is_none() && self.fault.is_none()
+    }
+
+    pub(super) fn is_watched(&self) -> bool {
+        !self.sinks.is_empty()
+    }
+
+    pub(super) fn fail(&mut self, kind: FaultKind, error: Error, version: &str, evict: bool) {
+        self.fault = Some(Fault { kind, error, version: version.into(), noticed: SystemTime::now() });
+        if evict {
+            self.cached = None;
+        }
+    }
+
+    /// `outage` is the connectivity error of the control plane in use, if it has one.
+    pub(super) fn state(&self, outage: Option<&Error>) -> WatchState<&Cached> {
+        let error = outage.or(self.fault.as_ref().map(|fault| &fault.error)).cloned();
+        match (&self.cached, error) {
+            (Some(resource), ambient_error) => WatchState::Ready { resource, ambient_error },
+            (None, Some(error)) => WatchState::Failed(error),
+            (None, None) => WatchState::Pending,
+        }
+    }
+
+    pub(super) fn publish(&self, outage: Option<&Error>) {
+        self.sinks.iter().for_each(|(_, sink)| sink(self.state(outage)));
+    }
+}

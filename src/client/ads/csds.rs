@@ -1,0 +1,96 @@
+//! The client status discovery service (gRFC A40).
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use envoy_types::pb::envoy::admin::v3::{ClientResourceStatus, UpdateFailureState};
+use tokio_stream::StreamExt;
+use tonic::codegen::BoxStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::AdsClient;
+use super::cache::{Cached, Fault, FaultKind};
+use crate::resource::pb;
+use crate::resource::pb::csds::client_config::GenericXdsConfig;
+use crate::resource::pb::csds::client_status_discovery_service_server::ClientStatusDiscoveryService;
+use crate::resource::pb::csds::{ClientConfig, ClientStatusRequest, ClientStatusResponse};
+
+#[derive(Clone)]
+pub(crate) struct Csds(pub(crate) Vec<AdsClient>);
+
+#[tonic::async_trait]
+impl ClientStatusDiscoveryService for Csds {
+    type StreamClientStatusStream = BoxStream<ClientStatusResponse>;
+
+    async fn fetch_client_status(
+        &self,
+        request: Request<ClientStatusRequest>,
+    ) -> Result<Response<ClientStatusResponse>, Status> {
+        self.answer(request.get_ref()).map(Response::new)
+    }
+
+    async fn stream_client_status(
+        &self,
+        requests: Request<Streaming<ClientStatusRequest>>,
+    ) -> Result<Response<Self::StreamClientStatusStream>, Status> {
+        let service = self.clone();
+        Ok(Response::new(Box::pin(requests.into_inner().map(move |request| service.answer(&request?)))))
+    }
+}
+
+impl Csds {
+    fn answer(&self, request: &ClientStatusRequest) -> Result<ClientStatusResponse, Status> {
+        if !request.node_matchers.is_empty() {
+            return Err(Status::invalid_argument("node_matchers are not supported"));
+        }
+        let config = self.0.iter().map(|AdsClient(client)| {
+            // Only handles are copied under the lock, not the resources' bytes.
+            let entries: Vec<_> = client.read(|machine| {
+                let copy = |(_, type_url, name, entry): (_, &str, &str, &super::cache::Entry)| {
+                    (type_url.to_owned(), name.to_owned(), entry.cached.clone(), entry.fault.clone())
+                };
+                machine.watched().map(copy).collect()
+            });
+            let configs = entries.into_iter().map(|(type_url, name, cached, fault)| GenericXdsConfig {
+                type_url,
+                name,
+                xds_config: cached.as_ref().filter(|_| !request.exclude_resource_contents).map(|c| c.resource.to_any()),
+                ..describe(cached, fault)
+            });
+            ClientConfig {
+                node: Some(client.node.clone()),
+                generic_xds_configs: configs.collect(),
+                client_scope: "#server".into(),
+                ..Default::default()
+            }
+        });
+        Ok(ClientStatusResponse { config: config.collect() })
+    }
+}
+
+fn describe(cached: Option<Cached>, fault: Option<Fault>) -> GenericXdsConfig {
+    let status = match fault.as_ref().map(|fault| fault.kind) {
+        None if cached.is_some() => ClientResourceStatus::Acked,
+        None => ClientResourceStatus::Requested,
+        Some(FaultKind::Nacked) => ClientResourceStatus::Nacked,
+        Some(FaultKind::DoesNotExist) => ClientResourceStatus::DoesNotExist,
+        Some(FaultKind::ReceivedError) => ClientResourceStatus::ReceivedError,
+        Some(FaultKind::Timeout) => ClientResourceStatus::Timeout,
+    };
+    GenericXdsConfig {
+        client_status: status.into(),
+        last_updated: cached.as_ref().map(|cached| timestamp(cached.received)),
+        version_info: cached.map(|cached| cached.version).unwrap_or_default(),
+        error_state: fault.map(|fault| UpdateFailureState {
+            details: fault.error.to_string(),
+            version_info: fault.version,
+            last_update_attempt: Some(timestamp(fault.noticed)),
+            failed_configuration: None,
+        }),
+        ..Default::default()
+    }
+}
+
+fn timestamp(time: SystemTime) -> pb::known::Timestamp {
+    let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();
+    pb::known::Timestamp { seconds: since.as_secs().cast_signed(), nanos: since.subsec_nanos().cast_signed() }
+}

@@ -1,0 +1,182 @@
+//! Runs the state machine: a task for each control plane that it needs.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, mpsc};
+use tokio::task::AbortHandle;
+use tokio::time::Instant;
+use tokio_stream::wrappers::ReceiverStream;
+
+use super::AdsClientBuilder;
+use super::cache::Sink;
+use super::machine::{Machine, Session, WatchId};
+use super::response::Response;
+use super::transport::{Channel, Transport};
+use crate::bootstrap::Node;
+use crate::resource::pb;
+use crate::resource::pb::discovery::DiscoveryRequest;
+use crate::{Error, ErrorKind, Limit, Validator, retry};
+
+pub(super) struct Shared {
+    pub(super) options: AdsClientBuilder,
+    pub(super) node: pb::core::Node,
+    validator: Validator,
+    /// One for each of the machine's links.
+    transports: Vec<Transport>,
+    state: Mutex<State>,
+    changed: Notify,
+}
+
+struct State {
+    machine: Machine,
+    tasks: Vec<Option<(Session, AbortHandle)>>,
+}
+
+/// Cancels a watch when dropped.
+pub(super) struct Subscription(Arc<Shared>, WatchId);
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        self.0.update(|machine, now| machine.handle_unwatch(&self.1, now));
+    }
+}
+
+impl Shared {
+    pub(super) fn new(options: AdsClientBuilder) -> Result<Self, Error> {
+        let validator = options.validator.clone().bootstrap(&options.bootstrap).build();
+        let machine = Machine::new(&options.bootstrap, options.keep_deleted);
+        let transports =
+            machine.links.iter().map(|link| Transport::new(&link.config, &validator, &options.google_tokens));
+        let transports: Vec<_> = transports.collect::<Result<_, _>>()?;
+        let state = Mutex::new(State { tasks: vec![None; transports.len()], machine });
+        Ok(Self {
+            node: encode_node(&options.bootstrap.node),
+            options,
+            validator,
+            transports,
+            state,
+            changed: Notify::new(),
+        })
+    }
+
+    pub(super) fn subscribe(self: &Arc<Self>, type_url: &str, name: &str, sink: Sink) -> Result<Subscription, Error> {
+        Handle::try_current().map_err(|cause| Error::new(ErrorKind::Unavailable, cause))?;
+        let watch = self.update(|machine, now| machine.handle_watch(type_url, name, sink, now))?;
+        Ok(Subscription(self.clone(), watch))
+    }
+
+    pub(super) fn read<T>(&self, read: impl FnOnce(&Machine) -> T) -> T {
+        read(&self.state.lock().machine)
+    }
+
+    /// Feeds the machine an event, then starts and stops tasks to match the sessions it wants.
+    fn update<T>(self: &Arc<Self>, event: impl FnOnce(&mut Machine, Instant) -> T) -> T {
+        let State { machine, tasks } = &mut *self.state.lock();
+        let result = event(machine, Instant::now());
+        for (wanted, task) in machine.sessions().zip(tasks) {
+            // A task ends by itself only with its runtime, and a shared client can outlive that.
+            if let Some((_, stale)) = task.take_if(|(running, task)| Some(*running) != wanted || task.is_finished()) {
+                stale.abort();
+            }
+            if let (Some(session), None, Ok(runtime)) = (wanted, &task, Handle::try_current()) {
+                *task = Some((session, runtime.spawn(self.clone().run(session)).abort_handle()));
+            }
+        }
+        self.changed.notify_waiters();
+        result
+    }
+
+    // Boxed because it is recursive: `update` spawns it, and it calls `update`.
+    fn run(self: Arc<Self>, session: Session) -> std::pin::Pin<Box<dyn Future<Output = ()> + Send>> {
+        Box::pin(async move {
+            loop {
+                let Err(cause) = self.stream(session).await;
+                let cause = crate::text::one_line(&cause);
+                match self.update(|machine, now| machine.handle_disconnected(session, &cause, now)) {
+                    Some(next_attempt) => tokio::time::sleep_until(next_attempt).await,
+                    None => return,
+                }
+            }
+        })
+    }
+
+    /// One stream, from connecting until it fails.
+    async fn stream(self: &Arc<Self>, session: Session) -> Result<Infallible, String> {
+        let channel = self.transports[session.link].connect().await?;
+        self.update(|machine, now| machine.handle_connected(session, now));
+        // Requests are made only when there is room, so none can queue up or go stale.
+        let (requests, outgoing) = mpsc::channel(1);
+        tokio::select! {
+            biased;
+            never = self.send(session, requests) => match never {},
+            ended = self.receive(session, channel, outgoing) => ended,
+            never = self.run_timers(session) => match never {},
+        }
+    }
+
+    async fn send(&self, session: Session, requests: mpsc::Sender<DiscoveryRequest>) -> Infallible {
+        while let Ok(room) = requests.reserve().await {
+            let changed = self.changed.notified();
+            let polled = self.state.lock().machine.poll_request(session, Instant::now());
+            match polled {
+                Ok(request) => {
+                    // java-control-plane looks for the node in every request.
+                    room.send(DiscoveryRequest { node: Some(self.node.clone()), ..request });
+                    self.changed.notify_waiters();
+                }
+                Err(due) => tokio::select! { () = changed => {}, () = retry::until(due) => {} },
+            }
+        }
+        // The receiving side reports why the stream ended.
+        std::future::pending().await
+    }
+
+    async fn receive(
+        self: &Arc<Self>,
+        session: Session,
+        channel: Channel,
+        outgoing: mpsc::Receiver<DiscoveryRequest>,
+    ) -> Result<Infallible, String> {
+        let mut responses =
+            channel.open(ReceiverStream::new(outgoing), self.validator.budget(Limit::MessageBytes)).await?;
+        loop {
+            let (bytes, shared) = (responses.next().await?, self.clone());
+            let validating = tokio::task::spawn_blocking(move || {
+                let lookup =
+                    |type_url: &str, name: &str| shared.read(|machine| machine.lookup(session, type_url, name));
+                Response::validate(&bytes, &shared.validator, lookup)
+            });
+            let response = validating.await.map_err(|panic| panic.to_string())?;
+            let response = response.map_err(|error| format!("it sent a response that cannot be read: {error}"))?;
+            self.update(|machine, now| machine.handle_response(session, response, now));
+        }
+    }
+
+    async fn run_timers(&self, session: Session) -> Infallible {
+        loop {
+            let changed = self.changed.notified();
+            let next = self.state.lock().machine.handle_timers(session, Instant::now());
+            tokio::select! { () = changed => {}, () = retry::until(next) => {} }
+        }
+    }
+}
+
+fn encode_node(node: &Node) -> pb::core::Node {
+    let version = pb::core::node::UserAgentVersionType::UserAgentVersion(env!("CARGO_PKG_VERSION").into());
+    pb::core::Node {
+        id: node.id.clone(),
+        cluster: node.cluster.clone(),
+        locality: node.locality.clone().map(|[region, zone, sub_zone]| pb::core::Locality { region, zone, sub_zone }),
+        metadata: node.metadata.as_ref().map(pb::struct_from_json),
+        user_agent_name: env!("CARGO_PKG_NAME").into(),
+        user_agent_version_type: Some(version),
+        client_features: vec![
+            "envoy.lb.does_not_support_overprovisioning".into(),
+            "xds.config.resource-in-sotw".into(),
+        ],
+        ..Default::default()
+    }
+}

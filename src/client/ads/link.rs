@@ -1,0 +1,159 @@
+//! The protocol state of the stream to one control plane (gRFCs A27, A57).
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use tokio::time::Instant;
+
+use crate::Error;
+use crate::bootstrap::ServerConfig;
+use crate::resource::pb;
+use crate::retry::Backoff;
+
+/// A stream that lasted this long was not part of a loop of reconnections.
+const SETTLED_STREAM: Duration = Duration::from_secs(10);
+
+pub(super) struct Link {
+    pub(super) config: ServerConfig,
+    /// Numbers each period in which the control plane is needed. `None` between them.
+    pub(super) session: Option<u64>,
+    pub(super) stream: Option<Stream>,
+    /// Set by a stream that ends with no response, and cleared by the next response.
+    pub(super) outage: Option<Error>,
+    /// The last accepted version of each type. It outlives the stream.
+    pub(super) versions: HashMap<String, String>,
+    pub(super) counts: Counts,
+    reconnect: Backoff,
+    /// Spaces out streams that get a response and then end, as when two clients evict each other.
+    reopen: Backoff,
+}
+
+#[derive(Default)]
+pub(super) struct Counts {
+    pub(super) connected: bool,
+    pub(super) failures: u64,
+    /// Valid and invalid resources, by type URL.
+    pub(super) updates: BTreeMap<String, (u64, u64)>,
+}
+
+pub(super) struct Stream {
+    opened: Instant,
+    answered: bool,
+    pub(super) types: BTreeMap<String, Subscription>,
+}
+
+/// One resource type on one stream.
+pub(super) struct Subscription {
+    /// When the next request may go out, if one is needed.
+    pub(super) due: Option<Instant>,
+    pub(super) was_sent: bool,
+    /// When to give up on each resource that has been asked for.
+    pub(super) timers: HashMap<String, Instant>,
+    nonce: String,
+    unsent_nack: Option<String>,
+    last_nack: Option<String>,
+    nack_pause: Backoff,
+}
+
+impl Link {
+    pub(super) fn new(config: ServerConfig) -> Self {
+        Self {
+            config,
+            session: None,
+            stream: None,
+            outage: None,
+            versions: HashMap::default(),
+            counts: Counts::default(),
+            reconnect: Backoff::grpc(),
+            reopen: Backoff::doubling(Duration::from_millis(50), Duration::from_secs(5)),
+        }
+    }
+
+    /// Forgets everything but the counters.
+    pub(super) fn begin_session(&mut self, session: Option<u64>) {
+        let counts = Counts { connected: false, ..std::mem::take(&mut self.counts) };
+        *self = Self { session, counts, ..Self::new(self.config.clone()) };
+    }
+
+    pub(super) fn open(&mut self, now: Instant) {
+        self.stream = Some(Stream { opened: now, answered: false, types: BTreeMap::new() });
+        self.counts.connected = self.outage.is_none();
+    }
+
+    /// Notes that the names of a type have changed.
+    pub(super) fn resubscribe(&mut self, type_url: &str, now: Instant) {
+        if let Some(stream) = &mut self.stream {
+            stream.types.entry(type_url.into()).or_insert_with(Subscription::new).due = Some(now);
+        }
+    }
+
+    pub(super) fn heard_response(&mut self) {
+        if let Some(stream) = &mut self.stream {
+            stream.answered = true;
+        }
+        self.reconnect.reset();
+        self.counts.connected = true;
+        if self.outage.take().is_some() {
+            tracing::info!(control_plane = ?self.config.uri, "the control plane is reachable again");
+        }
+    }
+
+    /// Says how long to wait before the next stream. A57: only a stream with no response is a failure.
+    pub(super) fn close(&mut self, error: Error, now: Instant) -> Duration {
+        if let Some(stream) = self.stream.take().filter(|stream| stream.answered) {
+            if now >= stream.opened + SETTLED_STREAM {
+                self.reopen.reset();
+            }
+            return self.reopen.next_delay();
+        }
+        self.counts.failures += u64::from(self.outage.replace(error).is_none());
+        self.counts.connected = false;
+        self.reconnect.next_delay()
+    }
+}
+
+impl Subscription {
+    fn new() -> Self {
+        Self {
+            due: None,
+            was_sent: false,
+            timers: HashMap::default(),
+            nonce: String::new(),
+            unsent_nack: None,
+            last_nack: None,
+            // A snapshot cache sends a fix only in answer to a request, so the cap is the fix's delay.
+            nack_pause: Backoff::doubling(Duration::from_millis(50), Duration::from_secs(1)),
+        }
+    }
+
+    /// Schedules the ACK or NACK of a response. Says whether it repeats the last NACK.
+    pub(super) fn reply(&mut self, nonce: String, nack: Option<String>, now: Instant) -> bool {
+        let repeats = nack.is_some() && nack == self.last_nack;
+        if nack.is_none() {
+            self.nack_pause.reset();
+        }
+        // Snapshot caches answer a NACK with the same resource at once.
+        self.due = Some(if repeats { now + self.nack_pause.next_delay() } else { now });
+        (self.nonce, self.unsent_nack, self.last_nack) = (nonce, nack.clone(), nack);
+        repeats
+    }
+
+    pub(super) fn request(
+        &mut self,
+        type_url: &str,
+        names: Vec<String>,
+        version: String,
+    ) -> pb::discovery::DiscoveryRequest {
+        self.was_sent = true;
+        let code = tonic::Code::InvalidArgument as i32;
+        pb::discovery::DiscoveryRequest {
+            type_url: type_url.into(),
+            resource_names: names,
+            version_info: version,
+            response_nonce: self.nonce.clone(),
+            error_detail: self.unsent_nack.take().map(|message| pb::Status { code, message, details: Vec::new() }),
+            ..Default::default()
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! The ADS client: a state machine without I/O, and a task for each control plane in use.
+
+mod authority;
+mod cache;
+mod csds;
+mod driver;
+mod link;
+mod machine;
+mod response;
+mod stats;
+#[cfg(test)]
+mod tests;
+mod token;
+mod transport;
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use self::cache::{Cached, Value};
+pub(crate) use self::csds::Csds;
+use self::driver::Shared;
+pub use self::stats::{ClientStats, ControlPlaneStats, ResourceCount};
+use self::token::TokenSource;
+use crate::{
+    Bootstrap, Error, Listener, Resource, RouteConfiguration, Validator, ValidatorBuilder, Watch, WatchSender,
+    WatchState, XdsClient,
+};
+
+const A88_VARIABLE: &str = "GRPC_EXPERIMENTAL_XDS_DATA_ERROR_HANDLING";
+
+/// An xDS client that speaks ADS to the control planes of a [`Bootstrap`].
+///
+/// Clones share one cache, and one stream to each control plane. **Use one client per process**:
+/// Istio's agent carries a single stream, and two clients evict each other without end.
+///
+/// It connects at the first watch, which must be made inside a tokio runtime, and disconnects when
+/// the last is dropped.
+#[derive(Clone)]
+pub struct AdsClient(Arc<Shared>);
+
+impl AdsClient {
+    /// The process's shared client, made from [`Bootstrap::from_env`] unless it is already in use.
+    pub fn from_env() -> Result<Self, Error> {
+        static SHARED: Mutex<Weak<Shared>> = Mutex::new(Weak::new());
+        let mut shared = SHARED.lock();
+        if let Some(client) = shared.upgrade() {
+            return Ok(Self(client));
+        }
+        let client = Self::builder(Bootstrap::from_env()?).build()?;
+        *shared = Arc::downgrade(&client.0);
+        Ok(client)
+    }
+
+    /// Starts on a client of its own, which [`from_env`](Self::from_env) does not share.
+    pub fn builder(bootstrap: Bootstrap) -> AdsClientBuilder {
+        AdsClientBuilder {
+            bootstrap,
+            validator: Validator::builder(),
+            keep_deleted: std::env::var(A88_VARIABLE).is_ok_and(|value| value.eq_ignore_ascii_case("true")),
+            namer: None,
+            google_tokens: None,
+        }
+    }
+
+    /// Subscribes to a resource of any type on the same stream, until the watch is dropped.
+    ///
+    /// To NACK resources of the type, see [`ValidatorBuilder::check_type`].
+    pub fn watch_resource(&self, type_url: &str, name: &str) -> Watch<Resource> {
+        let sender = WatchSender::new();
+        self.watch(type_url, name, sender.subscribe(), move |state| {
+            sender.set_if_changed(state.map(|cached| Some(cached.resource.clone())));
+        })
+    }
+
+    /// A snapshot of the metrics of gRFC A78.
+    pub fn stats(&self) -> ClientStats {
+        self.0.read(ClientStats::of)
+    }
+
+    fn watch<T: Clone>(
+        &self,
+        type_url: &str,
+        name: &str,
+        watch: Watch<T>,
+        sink: impl Fn(WatchState<&Cached>) + Send + 'static,
+    ) -> Watch<T> {
+        match self.0.subscribe(type_url, name, Box::new(sink)) {
+            Ok(subscription) => watch.holding(subscription),
+            Err(error) => Watch::failed(error),
+        }
+    }
+}
+
+impl XdsClient for AdsClient {
+    fn listener_name(&self, bound: SocketAddr) -> Result<String, Error> {
+        match &self.0.options.namer {
+            Some(namer) => Ok(namer(bound)),
+            None => self.0.options.bootstrap.listener_name(bound),
+        }
+    }
+
+    fn watch_listener(&self, name: &str) -> Watch<Listener> {
+        let sender = WatchSender::new();
+        self.watch(Resource::LISTENER, name, sender.subscribe(), move |state| {
+            sender.set(state.map(|cached| match &cached.value {
+                Value::Listener(listener) => Some(listener.clone().with_version(&cached.version)),
+                _ => None,
+            }));
+        })
+    }
+
+    fn watch_routes(&self, name: &str) -> Watch<RouteConfiguration> {
+        let sender = WatchSender::new();
+        self.watch(Resource::ROUTES, name, sender.subscribe(), move |state| {
+            sender.set(state.map(|cached| match &cached.value {
+                Value::Routes(routes) => Some(routes.clone().with_version(&cached.version)),
+                _ => None,
+            }));
+        })
+    }
+
+    fn node_id(&self) -> Option<String> {
+        Some(self.0.options.bootstrap.node_id().to_owned())
+    }
+
+    fn source_of(&self, name: &str) -> Option<String> {
+        self.0.read(|machine| machine.current_server(name).map(|uri| format!("control plane {uri}")))
+    }
+}
+
+impl fmt::Debug for AdsClient {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AdsClient").field("node", &self.0.options.bootstrap.node_id()).finish_non_exhaustive()
+    }
+}
+
+/// Builds an [`AdsClient`].
+#[must_use]
+pub struct AdsClientBuilder {
+    bootstrap: Bootstrap,
+    validator: ValidatorBuilder,
+    keep_deleted: bool,
+    namer: Option<Box<dyn Fn(SocketAddr) -> String + Send + Sync>>,
+    google_tokens: Option<Arc<TokenSource>>,
+}
+
+impl AdsClientBuilder {
+    /// Sets how resources are validated. The bootstrap's certificate providers are added to it.
+    pub fn validator(mut self, validator: ValidatorBuilder) -> Self {
+        self.validator = validator;
+        self
+    }
+
+    /// Turns on gRFC A88's default, by which a deleted Listener stays in use unless the bootstrap
+    /// has `fail_on_data_errors`. Default: whether `GRPC_EXPERIMENTAL_XDS_DATA_ERROR_HANDLING` is `true`.
+    pub fn keep_deleted_resources(mut self, keep: bool) -> Self {
+        self.keep_deleted = keep;
+        self
+    }
+
+    /// Names each socket's Listener from its bound address, in place of the bootstrap's template.
+    pub fn listener_name(mut self, name: impl Fn(SocketAddr) -> String + Send + Sync + 'static) -> Self {
+        self.namer = Some(Box::new(name));
+        self
+    }
+
+    /// Supplies the OAuth2 access token for each stream that uses `google_default` credentials, in
+    /// place of Application Default Credentials.
+    #[cfg(feature = "google-default")]
+    pub fn google_token_source<F>(mut self, token: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<String, Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
+    {
+        self.google_tokens = Some(Arc::new(move || Box::pin(token())));
+        self
+    }
+
+    /// Builds it, without connecting. Fails if it needs TLS and there is no cryptography provider.
+    pub fn build(self) -> Result<AdsClient, Error> {
+        Shared::new(self).map(|shared| AdsClient(Arc::new(shared)))
+    }
+}
+
+impl fmt::Debug for AdsClientBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AdsClientBuilder").field("validator", &self.validator).finish_non_exhaustive()
+    }
+}

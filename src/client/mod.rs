@@ -1,0 +1,59 @@
+//! Sources of configuration.
+
+pub(crate) mod ads;
+#[cfg(feature = "file")]
+pub(crate) mod file;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use crate::{Error, Listener, RouteConfiguration, Watch};
+
+/// A source of Listener and route resources.
+///
+/// [`AdsClient`](crate::AdsClient) is the usual one. To write another, check each resource with a
+/// [`Validator`](crate::Validator) and publish it through a [`WatchSender`](crate::WatchSender).
+/// The methods are called on the runtime's workers, so they must not block.
+pub trait XdsClient: Send + Sync + 'static {
+    /// The name of the Listener resource for a socket bound to `bound`.
+    fn listener_name(&self, bound: SocketAddr) -> Result<String, Error>;
+
+    /// Subscribes to a Listener, until the watch is dropped.
+    fn watch_listener(&self, name: &str) -> Watch<Listener>;
+
+    /// Subscribes to a route configuration, until the watch is dropped.
+    fn watch_routes(&self, name: &str) -> Watch<RouteConfiguration>;
+
+    /// This node's id, for error messages.
+    fn node_id(&self) -> Option<String> {
+        None
+    }
+
+    /// Where the named resource comes from, such as a control plane's address, for error messages.
+    fn source_of(&self, name: &str) -> Option<String> {
+        let _ = name;
+        None
+    }
+}
+
+impl<C: XdsClient + ?Sized> XdsClient for Arc<C> {
+    fn listener_name(&self, bound: SocketAddr) -> Result<String, Error> {
+        C::listener_name(self, bound)
+    }
+
+    fn watch_listener(&self, name: &str) -> Watch<Listener> {
+        C::watch_listener(self, name)
+    }
+
+    fn watch_routes(&self, name: &str) -> Watch<RouteConfiguration> {
+        C::watch_routes(self, name)
+    }
+
+    fn node_id(&self) -> Option<String> {
+        C::node_id(self)
+    }
+
+    fn source_of(&self, name: &str) -> Option<String> {
+        C::source_of(self, name)
+    }
+}

@@ -1,0 +1,228 @@
+//! From an accepted socket to a connection: limits, the choice of chain, and the handshake.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use arc_swap::ArcSwap;
+use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout_at};
+use tokio_rustls::TlsAcceptor;
+
+use super::connection::{Io, Registration};
+use super::read_ahead::Socket;
+use super::shared::Slot;
+use super::stats::Refusal;
+use super::tracked::Tracked;
+use super::{Connection, Phase, Shared, StreamOptions, inspect};
+use crate::peer::{Addresses, Hello, Principal};
+use crate::resource::Inspection;
+use crate::throttle::throttled;
+use crate::tls::{self, Transport};
+use crate::{Credentials, FilterChain, retry};
+
+/// What the listener's user has taken on.
+#[derive(Clone)]
+pub(crate) struct Terms {
+    pub(crate) credentials: Credentials,
+    pub(crate) enforces_filters: bool,
+    pub(crate) is_xds_server: bool,
+}
+
+impl Terms {
+    /// How to secure a connection on `chain`, or why it would go unprotected.
+    pub(super) fn transport(&self, chain: &FilterChain) -> Result<Transport, Refusal> {
+        if !self.enforces_filters && !chain.http.filters.is_empty() {
+            return Err(Refusal::Unenforceable("its chain has RBAC; use XdsServer or PolicyLayer::split"));
+        }
+        self.credentials.transport(chain.tls.as_ref()).map_err(Refusal::Unenforceable)
+    }
+}
+
+/// A connection that has not been refused so far. Nothing has been read from it.
+pub(crate) struct Admitted {
+    socket: Socket,
+    stage: Stage,
+    handshaking: Slot,
+    deadline: Instant,
+}
+
+enum Stage {
+    Matched(Registration, Transport),
+    Uninspected(Inspection, Unmatched),
+}
+
+struct Unmatched {
+    shared: Arc<Shared>,
+    terms: Arc<Terms>,
+    open: Slot,
+}
+
+impl Admitted {
+    pub(super) fn new(
+        (stream, remote): (TcpStream, SocketAddr),
+        shared: &Arc<Shared>,
+        terms: &Arc<Terms>,
+        options: &StreamOptions,
+    ) -> Option<Self> {
+        let check = || {
+            let inspection = shared.config.load().as_ref().ok_or(Refusal::NotServing)?.listener.parts.inspection;
+            let open = shared.open.take().ok_or(Refusal::ConnectionLimit(shared.open.max))?;
+            let handshaking = shared.handshaking.take().ok_or(Refusal::HandshakeLimit(shared.handshaking.max))?;
+            let is_wildcard = shared.address.ip().to_canonical().is_unspecified();
+            let local = if is_wildcard { stream.local_addr().map_err(Refusal::Socket)? } else { shared.address };
+            options.apply(&stream).map_err(Refusal::Socket)?;
+            Ok((inspection, open, handshaking, Addresses { local, remote }))
+        };
+        let (inspection, open, handshaking, addresses) =
+            check().map_err(|why| shared.refuse(remote, None, why)).ok()?;
+        let unmatched = Unmatched { shared: shared.clone(), terms: terms.clone(), open };
+        let stage = match inspection {
+            Some(inspection) => Stage::Uninspected(inspection, unmatched),
+            None => {
+                unmatched.choose_chain(addresses, None).map(|(chosen, transport)| Stage::Matched(chosen, transport))?
+            }
+        };
+        let deadline = retry::after(Instant::now(), shared.options.handshake_timeout);
+        Some(Self { socket: Socket::new(stream, addresses), stage, handshaking, deadline })
+    }
+
+    pub(super) fn needs_handshake(&self) -> bool {
+        !matches!(self.stage, Stage::Matched(_, Transport::Plaintext))
+    }
+
+    /// `None` if the connection was closed, which has been counted and logged.
+    pub(crate) async fn establish(self) -> Option<Connection> {
+        let Self { mut socket, stage, handshaking, deadline } = self;
+        // The slow paths are boxed, or every connection's task would be as large as they are.
+        let (registration, transport) = match stage {
+            Stage::Matched(registration, transport) => (registration, transport),
+            Stage::Uninspected(inspection, unmatched) => {
+                Box::pin(unmatched.inspect(&mut socket, inspection, deadline)).await?
+            }
+        };
+        let (io, principal) = match transport {
+            Transport::Plaintext => (Io::Plain(socket), None),
+            transport => Box::pin(secure(socket, transport, &registration.tracked, deadline)).await?,
+        };
+        Some(Connection::new(io, principal, registration, handshaking, deadline))
+    }
+}
+
+impl Unmatched {
+    async fn inspect(
+        self,
+        socket: &mut Socket,
+        inspection: Inspection,
+        deadline: Instant,
+    ) -> Option<(Registration, Transport)> {
+        let (addresses, mut status) = (socket.addresses, self.shared.reporter.status.subscribe());
+        let own_deadline = retry::after(Instant::now(), inspection.timeout);
+        let found = tokio::select! {
+            found = timeout_at(deadline.min(own_deadline), inspect::client_hello(socket)) => found,
+            _ = status.wait_for(|status| status.is_closed) => return None,
+        };
+        let failure = match found {
+            Ok(Ok(hello)) => return self.choose_chain(addresses, Some(hello.map(Box::new))),
+            Err(_) if inspection.continue_on_timeout && own_deadline < deadline => {
+                return self.choose_chain(addresses, Some(None));
+            }
+            Ok(Err(error)) => error,
+            Err(_) => timed_out("the first bytes"),
+        };
+        self.shared.handshake_failed(addresses.remote, None, &failure);
+        None
+    }
+
+    fn choose_chain(
+        self,
+        addresses: Addresses,
+        inspected: Option<Option<Box<Hello>>>,
+    ) -> Option<(Registration, Transport)> {
+        let Self { shared, terms, open } = self;
+        let refuse = |chain, why| shared.refuse(addresses.remote, chain, why);
+        loop {
+            let config = shared.config.load_full();
+            // A Listener that begins to inspect just now would have chosen by what was not looked at.
+            let config = config.filter(|config| inspected.is_some() || config.listener.parts.inspection.is_none());
+            let config = config.ok_or_else(|| refuse(None, Refusal::NotServing)).ok()?;
+            let inspected = inspected.clone().filter(|_| config.listener.parts.inspection.is_some());
+            let chain = config.listener.pick(&addresses, inspected.as_ref().and_then(Option::as_deref));
+            let chain = chain.map_err(|miss| refuse(None, Refusal::NoChain(miss))).ok()?;
+            let transport =
+                terms.transport(chain).map_err(|why| shared.refuse(addresses.remote, Some(&chain.name), why)).ok()?;
+            let tracked = Arc::new(Tracked {
+                shared: shared.clone(),
+                chain_name: chain.name.clone(),
+                policy: ArcSwap::from_pointee(config.policy(&chain.http)),
+                drain: Arc::default(),
+                addresses,
+                inspected,
+                tls: chain.tls.clone(),
+                terms: terms.clone(),
+                running: Default::default(),
+                drains_gracefully: AtomicBool::new(terms.is_xds_server),
+            });
+            if !shared.register(&tracked, &config) {
+                continue;
+            }
+            shared.counters.lock().count(&chain.name, |counts| counts.accepted += 1);
+            if chain.tls.is_some() && terms.credentials.ignores_chain_tls() {
+                let (address, chain) = (shared.address, &chain.name);
+                throttled!(shared.logs.ignored_tls, warn, %address, ?chain, "the chain asks for TLS, but the server's credentials ignore that");
+            }
+            return Some((Registration { tracked, _open: open }, transport));
+        }
+    }
+}
+
+async fn secure(
+    socket: Socket,
+    transport: Transport,
+    tracked: &Tracked,
+    deadline: Instant,
+) -> Option<(Io, Option<Principal>)> {
+    let mut awaited = "the certificate provider, which has no certificate or no roots yet";
+    let handshake = async {
+        let config = match transport {
+            Transport::Plaintext => return Ok((Io::Plain(socket), None)),
+            Transport::Own(config) => config,
+            Transport::Xds(tls) => tls.server_config().await.map_err(io::Error::other)?,
+        };
+        awaited = "the peer's TLS handshake";
+        let stream = TlsAcceptor::from(config).accept(socket).await?;
+        let principal = match stream.get_ref().1.peer_certificates() {
+            Some([leaf, ..]) => tls::principal_of(leaf).map_err(io::Error::other)?,
+            _ => Principal::anonymous(),
+        };
+        Ok((Io::Tls(Box::new(stream)), Some(principal)))
+    };
+    let outcome = tokio::select! {
+        biased;
+        outcome = timeout_at(deadline, handshake) => outcome,
+        () = tracked.drain.wait_until(|drain| drain.phase() >= Phase::Refusing) => return None,
+    };
+    let failed =
+        |error: &io::Error| tracked.shared.handshake_failed(tracked.addresses.remote, Some(&tracked.chain_name), error);
+    outcome.unwrap_or_else(|_| Err(timed_out(awaited))).inspect_err(failed).ok()
+}
+
+pub(super) fn timed_out(awaited: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::TimedOut, format!("timed out waiting for {awaited}"))
+}
+
+impl Shared {
+    pub(super) fn handshake_failed(&self, remote: SocketAddr, chain: Option<&Arc<str>>, error: &io::Error) {
+        self.counters.lock().count_any(chain, |counts| counts.handshake_failures += 1);
+        let (address, chain) = (self.address, chain.map(tracing::field::debug));
+        let text = || crate::text::one_line(&error.to_string());
+        match error.kind() {
+            // TCP health probes look like this.
+            io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
+                tracing::debug!(%address, %remote, chain, "the peer left during the handshake");
+            }
+            _ => throttled!(self.logs.handshake, warn, %address, %remote, chain, error = %text(), "a handshake failed"),
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! An established connection, whose I/O obeys the deadlines of its handshake and its drain.
+
+use std::fmt;
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::task::{Context, Poll};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::{Instant, Sleep};
+use tonic::transport::server::{Connected, TcpConnectInfo};
+
+use super::ConnectionInfo;
+use super::Phase;
+use super::admission::timed_out;
+use super::info::tcp_info;
+use super::read_ahead::Socket;
+use super::shared::Slot;
+use super::tracked::Tracked;
+use crate::peer::Principal;
+
+/// The client's magic string, and the header of its SETTINGS frame.
+const HTTP2_PREFACE_BYTES: usize = 24 + 9;
+
+/// A connection that has been matched to a filter chain. Reads and writes go through TLS if it has any.
+///
+/// Its I/O fails at the drain deadline. It also fails **at once** when an update means that the
+/// connection would now be refused, or changes its TLS settings, unless the owner has called
+/// [`take_over_drain`](Self::take_over_drain).
+pub struct Connection {
+    io: Io,
+    info: ConnectionInfo,
+    preface: Option<Box<Preface>>,
+    // After `io`, so that the descriptor is closed before its slot is free.
+    registration: Registration,
+}
+
+pub(super) enum Io {
+    Plain(Socket),
+    Tls(Box<tokio_rustls::server::TlsStream<Socket>>),
+}
+
+/// Keeps a connection known to the listener.
+pub(super) struct Registration {
+    pub(super) tracked: Arc<Tracked>,
+    pub(super) _open: Slot,
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        self.tracked.shared.deregister(&self.tracked);
+        self.tracked.drain.finish();
+    }
+}
+
+/// The last part of the handshake, which hyper reads but sets no deadline for.
+struct Preface {
+    missing: usize,
+    deadline: Instant,
+    timer: Option<Pin<Box<Sleep>>>,
+    _handshaking: Slot,
+}
+
+macro_rules! with_io {
+    ($io:expr, $stream:ident => $call:expr) => {
+        match &mut $io {
+            Io::Plain(socket) => {
+                let $stream = Pin::new(socket);
+                $call
+            }
+            Io::Tls(tls) => {
+                let $stream = Pin::new(&mut **tls);
+                $call
+            }
+        }
+    };
+}
+
+impl Connection {
+    pub(super) fn new(
+        io: Io,
+        principal: Option<Principal>,
+        registration: Registration,
+        handshaking: Slot,
+        deadline: Instant,
+    ) -> Self {
+        let tls = match &io {
+            Io::Plain(_) => None,
+            Io::Tls(stream) => Some(stream.connect_info()),
+        };
+        let tracked = registration.tracked.clone();
+        let preface =
+            || Box::new(Preface { missing: HTTP2_PREFACE_BYTES, deadline, timer: None, _handshaking: handshaking });
+        Self {
+            io,
+            preface: tracked.terms.is_xds_server.then(preface),
+            info: ConnectionInfo::new(tracked, principal, tls),
+            registration,
+        }
+    }
+
+    /// Its chain, addresses and peer, and whether it is draining.
+    pub fn info(&self) -> &ConnectionInfo {
+        &self.info
+    }
+
+    /// Promises that the caller will await [`ConnectionInfo::draining`] and then start no new work
+    /// on the connection. In return its I/O fails only at the drain deadline, so that work which
+    /// has begun can finish even if the Listener is deleted.
+    pub fn take_over_drain(&self) {
+        self.registration.tracked.drains_gracefully.store(true, Ordering::SeqCst);
+    }
+
+    #[inline]
+    fn check_open(&self) -> io::Result<()> {
+        match self.registration.tracked.drain.phase() {
+            Phase::Closed => {
+                Err(io::Error::new(io::ErrorKind::ConnectionAborted, "the xDS listener drained the connection"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    #[inline]
+    fn poll_output<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        write: impl FnOnce(&mut Io, &mut Context<'_>) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        self.check_open()?;
+        let written = write(&mut self.io, cx);
+        let drain = &self.registration.tracked.drain;
+        drain.is_write_blocked.store(written.is_pending(), Ordering::Relaxed);
+        if written.is_pending() {
+            drain.writer.register(cx.waker());
+            self.check_open()?;
+        }
+        written
+    }
+
+    fn poll_preface(&mut self, cx: &mut Context<'_>, read: Option<usize>) -> io::Result<()> {
+        let Some(preface) = &mut self.preface else { return Ok(()) };
+        match read {
+            Some(count) if count >= preface.missing => self.preface = None,
+            Some(count) => preface.missing -= count,
+            None => {
+                let timer = preface.timer.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(preface.deadline)));
+                if timer.as_mut().poll(cx).is_ready() {
+                    let (tracked, error) = (&self.registration.tracked, timed_out("the HTTP/2 preface"));
+                    tracked.shared.handshake_failed(tracked.addresses.remote, Some(&tracked.chain_name), &error);
+                    return Err(error);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        self.check_open()?;
+        let before = buf.filled().len();
+        let read = with_io!(self.io, io => io.poll_read(cx, buf));
+        self.poll_preface(cx, read.is_ready().then(|| buf.filled().len() - before))?;
+        if read.is_pending() {
+            self.registration.tracked.drain.reader.register(cx.waker());
+            self.check_open()?;
+        }
+        read
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_output(cx, |io, cx| with_io!(*io, io => io.poll_write(cx, buf)))
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_output(cx, |io, cx| with_io!(*io, io => io.poll_write_vectored(cx, bufs)))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.poll_output(cx, |io, cx| with_io!(*io, io => io.poll_flush(cx)))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.poll_output(cx, |io, cx| with_io!(*io, io => io.poll_shutdown(cx)))
+    }
+}
+
+/// Makes `Request::remote_addr` and `Request::local_addr` work under a plain tonic server.
+impl Connected for Connection {
+    type ConnectInfo = TcpConnectInfo;
+
+    fn connect_info(&self) -> TcpConnectInfo {
+        tcp_info(&self.registration.tracked.addresses)
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Connection").field(&self.info).finish()
+    }
+}

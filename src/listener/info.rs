@@ -1,0 +1,123 @@
+//! What a handler can learn about its connection.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tonic::transport::server::{TcpConnectInfo, TlsConnectInfo};
+
+use super::tracked::Tracked;
+use super::{Drain, Phase};
+use crate::peer::{Addresses, Peer, Principal};
+use crate::policy::Caller;
+
+/// A connection's chain, addresses and peer, and whether it is draining. Cloning is cheap.
+///
+/// [`XdsServer`](crate::XdsServer) and [`PolicyLayer`](crate::PolicyLayer) put one in the
+/// extensions of each request:
+///
+/// ```
+/// # fn handler(request: tonic::Request<()>) {
+/// let connection = request.extensions().get::<xds_listener::ConnectionInfo>();
+/// let caller = connection.and_then(|connection| connection.spiffe_id());
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct ConnectionInfo(Arc<Facts>);
+
+struct Facts {
+    tracked: Arc<Tracked>,
+    caller: Caller,
+    tls: Option<TlsConnectInfo<TcpConnectInfo>>,
+    certificates: Option<Arc<Vec<rustls::pki_types::CertificateDer<'static>>>>,
+}
+
+impl ConnectionInfo {
+    pub(super) fn new(
+        tracked: Arc<Tracked>,
+        principal: Option<Principal>,
+        tls: Option<TlsConnectInfo<TcpConnectInfo>>,
+    ) -> Self {
+        let server_name = tracked.hello().and_then(|hello| hello.server_name.clone()).unwrap_or_default();
+        let caller = Caller::new(Peer { addresses: tracked.addresses, server_name, principal });
+        let certificates = tls.as_ref().and_then(TlsConnectInfo::peer_certs);
+        Self(Arc::new(Facts { tracked, caller, tls, certificates }))
+    }
+
+    /// The name of the filter chain that it was matched to.
+    pub fn chain_name(&self) -> &str {
+        &self.0.tracked.chain_name
+    }
+
+    /// This end's address. On a dual-stack socket an IPv4 address is in its IPv6 form.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.0.tracked.addresses.local
+    }
+
+    /// The peer's address. On a dual-stack socket an IPv4 address is in its IPv6 form.
+    pub fn remote_addr(&self) -> SocketAddr {
+        self.0.tracked.addresses.remote
+    }
+
+    /// Whether the connection uses TLS.
+    pub fn is_tls(&self) -> bool {
+        self.0.tls.is_some()
+    }
+
+    /// The peer's SPIFFE ID, if its verified certificate has exactly one URI and that is one.
+    pub fn spiffe_id(&self) -> Option<&str> {
+        self.0.caller.peer.principal.as_ref()?.spiffe_id.as_deref()
+    }
+
+    /// The certificates that the peer presented, in DER form, the verified leaf first.
+    pub fn peer_certificates(&self) -> impl Iterator<Item = &[u8]> {
+        self.0.certificates.iter().flat_map(|chain| chain.iter()).map(AsRef::as_ref)
+    }
+
+    /// Whether [`draining`](Self::draining) would return at once.
+    pub fn is_draining(&self) -> bool {
+        self.is_signalled(&self.0.tracked.drain)
+    }
+
+    /// Waits until the connection is draining or closed.
+    ///
+    /// Under [`XdsServer`](crate::XdsServer) the GOAWAY has been queued by then, so a streaming
+    /// handler can finish early and its client will retry on a new connection.
+    pub async fn draining(&self) {
+        self.0.tracked.drain.wait_until(|drain| self.is_signalled(drain)).await;
+    }
+
+    fn is_signalled(&self, drain: &Drain) -> bool {
+        if self.0.tracked.terms.is_xds_server { drain.is_announced() } else { drain.phase() >= Phase::Draining }
+    }
+
+    pub(crate) fn tracked(&self) -> &Tracked {
+        &self.0.tracked
+    }
+
+    pub(crate) fn caller(&self) -> &Caller {
+        &self.0.caller
+    }
+
+    /// Adds what tonic's `remote_addr`, `local_addr` and `peer_certs` look for.
+    pub(crate) fn extend_for_tonic(&self, extensions: &mut http::Extensions) {
+        extensions.insert(tcp_info(&self.0.tracked.addresses));
+        if let Some(tls) = &self.0.tls {
+            extensions.insert(tls.clone());
+        }
+    }
+}
+
+impl fmt::Debug for ConnectionInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ConnectionInfo")
+            .field("chain_name", &self.chain_name())
+            .field("remote_addr", &self.remote_addr())
+            .field("spiffe_id", &self.spiffe_id())
+            .finish_non_exhaustive()
+    }
+}
+
+pub(super) fn tcp_info(addresses: &Addresses) -> TcpConnectInfo {
+    TcpConnectInfo { local_addr: Some(addresses.local), remote_addr: Some(addresses.remote) }
+}

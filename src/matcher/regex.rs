@@ -1,0 +1,63 @@
+//! A compiled regex with RE2's meaning that must match the whole value.
+
+use std::sync::Arc;
+
+use regex_automata::meta;
+use regex_automata::nfa::thompson::WhichCaptures;
+
+use super::re2;
+use crate::limits::Budget;
+
+/// The lazy DFA's cache, per regex and thread. A peer chooses the input that fills it.
+const CACHE_BYTES: usize = 128 << 10;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Regex(Arc<Compiled>);
+
+#[derive(Debug)]
+struct Compiled {
+    source: Box<str>,
+    automaton: meta::Regex,
+}
+
+impl Regex {
+    pub(crate) fn new(source: &str, size: Budget) -> Result<Self, String> {
+        // The syntax tree takes far more memory than the text, and no limit applies until it is built.
+        if source.len() > size.max() / 32 {
+            return Err(size.exceeded().to_string());
+        }
+        let translated = re2::translate(source)?;
+        let config = meta::Config::new()
+            .nfa_size_limit(Some(size.max()))
+            .hybrid_cache_capacity(CACHE_BYTES)
+            .which_captures(WhichCaptures::Implicit)
+            .onepass(false)
+            .dfa(false);
+        match meta::Builder::new().configure(config).build(&format!(r"\A(?:{translated})\z")) {
+            Ok(automaton) => Ok(Self(Arc::new(Compiled { source: source.into(), automaton }))),
+            Err(error) if error.size_limit().is_some() => Err(size.exceeded().to_string()),
+            Err(error) => {
+                // The lines before the last one draw the translated pattern, which nobody wrote.
+                let text = crate::error::with_sources(&error);
+                Err(text.lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned())
+            }
+        }
+    }
+
+    pub(crate) fn matches(&self, value: &[u8]) -> bool {
+        // A stray byte must not defeat `.*` in a DENY rule.
+        self.0.automaton.is_match(String::from_utf8_lossy(value).as_ref())
+    }
+
+    pub(crate) fn memory_usage(&self) -> usize {
+        // What the automaton does not count: its own structures and its pool of caches.
+        const FIXED_BYTES: usize = 4 << 10;
+        self.0.automaton.memory_usage() + FIXED_BYTES
+    }
+}
+
+impl PartialEq for Regex {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.source == other.0.source
+    }
+}

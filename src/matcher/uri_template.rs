@@ -1,0 +1,85 @@
+//! Envoy's path templates, such as `/pkg.Service/*` and `/files/{name=**}.txt`.
+
+const MAX_VARIABLES: usize = 5;
+const MAX_NAME_LENGTH: usize = 16;
+/// With letters and digits, what a literal may hold: RFC 3986's `pchar` without `*`.
+const PUNCTUATION: &str = "-._~%!$&'()+,;:@=";
+const ONE_SEGMENT: &str = "[-._~%!$&'()+,;:@=*a-zA-Z0-9]+";
+const ANY_SEGMENTS: &str = "[-._~%!$&'()+,;:@=*a-zA-Z0-9/]*";
+
+/// The RE2 pattern that accepts the same paths as `template`.
+pub(crate) fn to_regex(template: &str) -> Result<String, String> {
+    let mut rest = template.strip_prefix('/').ok_or("it must start with /")?;
+    let mut output = Output { regex: "/".into(), saw_double_star: false };
+    let mut variables = Vec::new();
+    while !rest.is_empty() {
+        rest = match rest.strip_prefix('{') {
+            Some(opened) => {
+                let (variable, rest) = opened.split_once('}').ok_or("missing }")?;
+                let (name, pattern) = variable.split_once('=').unwrap_or((variable, "*"));
+                check_name(name, &variables)?;
+                variables.push(name);
+                for (index, segment) in pattern.split('/').enumerate() {
+                    output.regex += if index > 0 { "/" } else { "" };
+                    if !output.segment(segment)?.is_empty() {
+                        return Err(format!("invalid segment {segment:?} in variable {name:?}"));
+                    }
+                }
+                rest
+            }
+            None => output.segment(rest)?,
+        };
+        rest = match rest.strip_prefix('/') {
+            Some(next) => {
+                output.regex.push('/');
+                next
+            }
+            None if rest.is_empty() || output.literal(rest)?.is_empty() => "",
+            None => return Err(format!("{rest:?}: only the last segment may have a suffix")),
+        };
+    }
+    Ok(output.regex)
+}
+
+fn check_name(name: &str, earlier: &[&str]) -> Result<(), String> {
+    let well_formed = name.starts_with(|c: char| c.is_ascii_alphabetic())
+        && name.len() <= MAX_NAME_LENGTH
+        && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_');
+    if !well_formed || earlier.contains(&name) {
+        return Err(format!("the variable name {name:?} is invalid or repeated"));
+    }
+    if earlier.len() == MAX_VARIABLES {
+        return Err(format!("more than {MAX_VARIABLES} variables"));
+    }
+    Ok(())
+}
+
+struct Output {
+    regex: String,
+    saw_double_star: bool,
+}
+
+/// Each method translates the start of `text` and returns the rest.
+impl Output {
+    fn segment<'a>(&mut self, text: &'a str) -> Result<&'a str, String> {
+        let Some(rest) = text.strip_prefix('*') else {
+            return self.literal(text);
+        };
+        if self.saw_double_star {
+            return Err("no wildcard may follow **".into());
+        }
+        let double = rest.strip_prefix('*');
+        self.saw_double_star = double.is_some();
+        self.regex += if double.is_some() { ANY_SEGMENTS } else { ONE_SEGMENT };
+        Ok(double.unwrap_or(rest))
+    }
+
+    fn literal<'a>(&mut self, text: &'a str) -> Result<&'a str, String> {
+        let rest = text.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || PUNCTUATION.contains(c));
+        if rest.len() == text.len() {
+            return Err(format!("expected a path segment at {text:?}"));
+        }
+        self.regex += &format!(r"\Q{}\E", &text[..text.len() - rest.len()]);
+        Ok(rest)
+    }
+}

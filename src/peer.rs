@@ -1,0 +1,60 @@
+//! What is known about the other end of a connection.
+
+use std::net::{IpAddr, SocketAddr};
+
+/// The two ends of a connection, as the socket reports them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Addresses {
+    pub(crate) local: SocketAddr,
+    pub(crate) remote: SocketAddr,
+}
+
+// A dual-stack socket reports IPv4 peers as `::ffff:a.b.c.d`, which must not escape IPv4 rules.
+impl Addresses {
+    pub(crate) fn local_ip(&self) -> IpAddr {
+        self.local.ip().to_canonical()
+    }
+
+    pub(crate) fn remote_ip(&self) -> IpAddr {
+        self.remote.ip().to_canonical()
+    }
+
+    pub(crate) fn is_same_ip_or_loopback(&self) -> bool {
+        let remote = self.remote_ip();
+        remote.is_loopback() || remote == self.local_ip()
+    }
+}
+
+/// What TLS inspection found in a ClientHello.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Hello {
+    /// In lower case.
+    pub(crate) server_name: Option<String>,
+    /// ALPN, in the client's order of preference.
+    pub(crate) protocols: Vec<String>,
+}
+
+/// Everything that policy can ask about a connection. None of it changes after the handshake.
+#[derive(Clone, Debug)]
+pub(crate) struct Peer {
+    pub(crate) addresses: Addresses,
+    /// The inspected SNI, or empty.
+    pub(crate) server_name: String,
+    /// `None` on a plaintext connection.
+    pub(crate) principal: Option<Principal>,
+}
+
+/// Who the peer of a TLS connection is.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Principal {
+    /// The URI SANs, else the DNS SANs, else the subject, else the empty string (A41).
+    pub(crate) names: Vec<String>,
+    pub(crate) spiffe_id: Option<String>,
+}
+
+impl Principal {
+    /// A TLS peer that sent no certificate.
+    pub(crate) fn anonymous() -> Self {
+        Self { names: vec![String::new()], spiffe_id: None }
+    }
+}

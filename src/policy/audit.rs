@@ -1,0 +1,115 @@
+//! Audit logging (gRFC A59).
+
+use std::fmt;
+use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::{Arc, LazyLock};
+
+use crate::throttle::{Throttle, throttled};
+
+/// Receives the RBAC decisions that the control plane asks to have audited.
+///
+/// Register one with [`ValidatorBuilder::audit_logger`](crate::ValidatorBuilder::audit_logger).
+pub trait AuditLogger: Send + Sync + 'static {
+    /// Records a decision. It runs on the RPC's path, so it must not block. It cannot affect the
+    /// RPC, even by panicking.
+    fn log(&self, event: &AuditEvent<'_>);
+}
+
+/// One RBAC filter's decision about one RPC.
+#[derive(Clone, Copy, Debug)]
+pub struct AuditEvent<'a> {
+    pub(crate) rpc_method: &'a str,
+    pub(crate) principal: &'a str,
+    pub(crate) matched_rule: &'a str,
+    pub(crate) authorized: bool,
+}
+
+impl<'a> AuditEvent<'a> {
+    /// The request's path, such as `/pkg.Service/Method`. The caller chose it.
+    pub fn rpc_method(&self) -> &'a str {
+        self.rpc_method
+    }
+
+    /// The peer's SPIFFE ID, or empty.
+    pub fn principal(&self) -> &'a str {
+        self.principal
+    }
+
+    /// The name of the policy that matched, or empty.
+    pub fn matched_rule(&self) -> &'a str {
+        self.matched_rule
+    }
+
+    /// Whether this filter let the RPC through.
+    pub fn authorized(&self) -> bool {
+        self.authorized
+    }
+}
+
+/// When to audit, and where to.
+#[derive(Default)]
+pub(crate) struct Audit {
+    pub(crate) on_allow: bool,
+    pub(crate) on_deny: bool,
+    /// Each with the name and configuration it was made from, by which it is compared.
+    pub(crate) loggers: Vec<(String, Arc<dyn AuditLogger>)>,
+}
+
+impl Audit {
+    pub(crate) fn wants(&self, allowed: bool) -> bool {
+        if allowed { self.on_allow } else { self.on_deny }
+    }
+
+    pub(crate) fn log(&self, event: &AuditEvent<'_>) {
+        for (_, logger) in &self.loggers {
+            // The panic hook has already reported it.
+            let _ = catch_unwind(AssertUnwindSafe(|| logger.log(event)));
+        }
+    }
+
+    fn identity(&self) -> (bool, bool, Vec<&String>) {
+        (self.on_allow, self.on_deny, self.loggers.iter().map(|(source, _)| source).collect())
+    }
+}
+
+impl PartialEq for Audit {
+    fn eq(&self, other: &Self) -> bool {
+        self.identity() == other.identity()
+    }
+}
+
+impl fmt::Debug for Audit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.identity().fmt(f)
+    }
+}
+
+/// Writes one JSON object per line. A thread does the writing, since a full pipe would block RPCs.
+pub(crate) struct StdoutLogger;
+
+impl AuditLogger for StdoutLogger {
+    fn log(&self, event: &AuditEvent<'_>) {
+        const QUEUED_LINES: usize = 8192;
+        static DROPPED: LazyLock<Throttle> = LazyLock::new(Throttle::default);
+        static LINES: LazyLock<SyncSender<String>> = LazyLock::new(|| {
+            let (sender, lines) = sync_channel::<String>(QUEUED_LINES);
+            let write = move || lines.iter().for_each(|line| _ = std::io::stdout().write_all(line.as_bytes()));
+            // Without the thread every send fails, which is reported below.
+            let _ = std::thread::Builder::new().name("xds-audit".into()).spawn(write);
+            sender
+        });
+        let entry = serde_json::json!({"grpc_audit_log": {
+            "timestamp": format!("{:.9}", jiff::Timestamp::now()),
+            "rpc_method": event.rpc_method,
+            "principal": event.principal,
+            "policy_name": "",
+            "matched_rule": event.matched_rule,
+            "authorized": event.authorized,
+        }});
+        if LINES.try_send(format!("{entry}\n")).is_err() {
+            throttled!(DROPPED, error, "dropped an audit entry: standard output is not being read fast enough");
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! RBAC permissions and principals (gRFC A41).
+
+use std::ops::Range;
+
+use ipnet::IpNet;
+
+use super::index::PathKey;
+use super::{HeaderKey, HeaderMatcher, Request};
+use crate::matcher::{StringMatcher, ValueMatcher};
+use crate::peer::Peer;
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Rule {
+    Always,
+    All(Box<[Rule]>),
+    Any(Box<[Rule]>),
+    Not(Box<Rule>),
+    Header(Box<HeaderMatcher>),
+    Path(StringMatcher),
+    LocalIp(IpNet),
+    LocalPort(Range<i64>),
+    RemoteIp(IpNet),
+    ServerName(StringMatcher),
+    Authenticated(Option<StringMatcher>),
+    /// Envoy's filter metadata is always empty here, so the rule is a constant: its `invert`.
+    Metadata(bool),
+}
+
+impl Rule {
+    /// Whether the rule holds. With no request, `None` means that the answer depends on one.
+    pub(super) fn holds(&self, peer: &Peer, request: Option<&Request<'_>>) -> Option<bool> {
+        Some(match self {
+            Self::Always => true,
+            Self::All(rules) => return Self::combine(rules, false, peer, request),
+            Self::Any(rules) => return Self::combine(rules, true, peer, request),
+            Self::Not(rule) => !rule.holds(peer, request)?,
+            Self::Header(matcher) => matcher.matches(request?),
+            Self::Path(matcher) => matcher.matches(request?.path.as_bytes()),
+            Self::LocalIp(range) => range.contains(&peer.addresses.local_ip()),
+            Self::LocalPort(range) => range.contains(&peer.addresses.local.port().into()),
+            Self::RemoteIp(range) => range.contains(&peer.addresses.remote_ip()),
+            Self::ServerName(matcher) => matcher.matches(peer.server_name.as_bytes()),
+            Self::Authenticated(matcher) => peer.principal.as_ref().is_some_and(|principal| {
+                matcher
+                    .as_ref()
+                    .is_none_or(|matcher| principal.names.iter().any(|name| matcher.matches(name.as_bytes())))
+            }),
+            Self::Metadata(constant) => *constant,
+        })
+    }
+
+    /// One rule that gives `decisive` settles the answer, whatever the others give.
+    fn combine(rules: &[Rule], decisive: bool, peer: &Peer, request: Option<&Request<'_>>) -> Option<bool> {
+        let mut answer = Some(!decisive);
+        for rule in rules {
+            match rule.holds(peer, request) {
+                Some(value) if value == decisive => return Some(decisive),
+                Some(_) => {}
+                None => answer = None,
+            }
+        }
+        answer
+    }
+
+    /// Paths of which a request needs one for the rule to hold, or `None` if any path may do.
+    pub(super) fn path_keys(&self) -> Option<Vec<PathKey<'_>>> {
+        match self {
+            Self::Path(matcher) => Some(vec![PathKey::of(matcher)?]),
+            Self::Header(header) => match &**header {
+                HeaderMatcher { key: HeaderKey::Path, value: ValueMatcher::String(matcher), invert: false, .. } => {
+                    Some(vec![PathKey::of(matcher)?])
+                }
+                _ => None,
+            },
+            Self::All(rules) => rules.iter().find_map(Self::path_keys),
+            Self::Any(rules) => Some(rules.iter().map(Self::path_keys).collect::<Option<Vec<_>>>()?.concat()),
+            _ => None,
+        }
+    }
+
+    /// Whether this rule, or any inside it, passes `test`.
+    pub(crate) fn contains(&self, test: &impl Fn(&Rule) -> bool) -> bool {
+        test(self)
+            || match self {
+                Self::All(rules) | Self::Any(rules) => rules.iter().any(|rule| rule.contains(test)),
+                Self::Not(rule) => rule.contains(test),
+                _ => false,
+            }
+    }
+}

@@ -1,0 +1,113 @@
+//! `HttpConnectionManager` and its filters (gRFCs A36, A39, A41).
+
+use std::sync::Arc;
+
+use foldhash::HashSet;
+
+use super::{Decoder, Locate, Result, each, invalid, reject_if_set};
+use crate::policy::{HttpSettings, RbacFilter, RouteSource};
+use crate::resource::pb;
+use crate::resource::pb::core::config_source::ConfigSourceSpecifier;
+use crate::resource::pb::hcm::http_connection_manager::RouteSpecifier;
+use crate::resource::pb::hcm::http_filter::ConfigType;
+
+const ROUTE_CONFIG_TAG: u32 = 4;
+const CLIENT_ONLY: [&str; 4] = [
+    "envoy.extensions.filters.http.fault.v3.HTTPFault",
+    "envoy.extensions.filters.http.gcp_authn.v3.GcpAuthnFilterConfig",
+    "envoy.extensions.filters.http.stateful_session.v3.StatefulSession",
+    "envoy.extensions.filters.http.stateful_session.v3.StatefulSessionPerRoute",
+];
+
+/// What a filter's configuration is, going by its type alone.
+pub(super) enum Config {
+    Router,
+    Rbac,
+    RbacOverride,
+    ClientOnly,
+    Unknown,
+}
+
+enum Filter {
+    Router,
+    Rbac(RbacFilter),
+}
+
+impl Decoder<'_> {
+    pub(super) fn http_settings(&mut self, bytes: &[u8]) -> Result<HttpSettings> {
+        let (manager, inline) = self.decode_around::<pb::hcm::HttpConnectionManager>(bytes, ROUTE_CONFIG_TAG)?;
+        reject_if_set(&[
+            ("xff_num_trusted_hops", manager.xff_num_trusted_hops != 0),
+            ("original_ip_detection_extensions", !manager.original_ip_detection_extensions.is_empty()),
+        ])?;
+        let routes = match (manager.route_specifier, &inline[..]) {
+            (None, [inline]) => RouteSource::Inline(Arc::new(self.route_table(inline).at("route_config")?.1)),
+            (Some(RouteSpecifier::Rds(rds)), []) => RouteSource::Rds(rds_name(rds).at("rds")?),
+            _ => return invalid("exactly one of route_config and rds must be set"),
+        };
+
+        let mut names = HashSet::default();
+        let filters = each("http_filters", &manager.http_filters, |filter| {
+            if filter.name.is_empty() || !names.insert(&filter.name) {
+                return invalid(format_args!("{:?} is empty or repeated", filter.name)).at("name");
+            }
+            Ok(self.http_filter(filter).at("typed_config")?.map(|config| (&filter.name, config)))
+        })?;
+        let mut filters: Vec<_> = filters.into_iter().flatten().collect();
+        let Some((router_name, Filter::Router)) = filters.pop() else {
+            return invalid("the last filter must be the router").at("http_filters");
+        };
+        let filters = filters.into_iter().map(|(name, filter)| match filter {
+            Filter::Rbac(rbac) => Ok((name.as_str().into(), rbac)),
+            Filter::Router => invalid(format_args!("the router {name:?} is not in last place")).at("http_filters"),
+        });
+        Ok(HttpSettings { filters: filters.collect::<Result<_>>()?, router_name: router_name.as_str().into(), routes })
+    }
+
+    /// `None` for an optional filter that is not supported.
+    fn http_filter(&mut self, filter: &pb::hcm::HttpFilter) -> Result<Option<Filter>> {
+        let Some(ConfigType::TypedConfig(any)) = &filter.config_type else {
+            return if filter.is_optional { Ok(None) } else { invalid("it is missing") };
+        };
+        match self.classify(any)? {
+            (Config::Router, _) => self.decode::<()>(&any.value).map(|()| Some(Filter::Router)),
+            (Config::Rbac, _) => Ok(Some(Filter::Rbac(self.rbac_filter(self.decode(&any.value)?)?))),
+            (Config::RbacOverride, name) => invalid(format_args!("{name} is an override, not a filter's config")),
+            (Config::ClientOnly | Config::Unknown, _) if filter.is_optional => Ok(None),
+            (Config::ClientOnly, name) => invalid(format_args!("{name} is for clients, and is_optional is false")),
+            (Config::Unknown, name) => invalid(format_args!("{name:?} is not supported, and is_optional is false")),
+        }
+    }
+
+    /// Also gives the type's name, which for a `TypedStruct` is the inner one.
+    pub(super) fn classify(&self, any: &pb::Any) -> Result<(Config, String)> {
+        let outer = pb::type_name(&any.type_url);
+        let is_struct = pb::TYPED_STRUCTS.contains(&outer);
+        let name = match is_struct {
+            true => pb::type_name(&self.decode::<pb::TypedStruct>(&any.value)?.type_url).to_owned(),
+            false => outer.to_owned(),
+        };
+        let config = match name.as_str() {
+            pb::ROUTER | pb::RBAC | pb::RBAC_OVERRIDE if is_struct => {
+                return invalid(format_args!("{name} cannot be given as a TypedStruct"));
+            }
+            pb::ROUTER => Config::Router,
+            pb::RBAC => Config::Rbac,
+            pb::RBAC_OVERRIDE => Config::RbacOverride,
+            name if CLIENT_ONLY.contains(&name) => Config::ClientOnly,
+            _ => Config::Unknown,
+        };
+        Ok((config, name))
+    }
+}
+
+fn rds_name(rds: pb::hcm::Rds) -> Result<Arc<str>> {
+    match rds.config_source.and_then(|source| source.config_source_specifier) {
+        Some(ConfigSourceSpecifier::Ads(_) | ConfigSourceSpecifier::Self_(_)) => {}
+        _ => return invalid("it must be ads or self").at("config_source"),
+    }
+    if rds.route_config_name.is_empty() {
+        return invalid("it is empty").at("route_config_name");
+    }
+    Ok(rds.route_config_name.into())
+}

@@ -1,0 +1,182 @@
+//! The RBAC filter (gRFCs A41, A59).
+
+use std::collections::BTreeMap;
+
+use super::matcher::ip_range;
+use super::{Decoder, Locate, Result, each, invalid, reject_if_set};
+use crate::limits::{Budget, Limit};
+use crate::matcher::uri_template;
+use crate::policy::{Audit, Rbac, RbacFilter, RbacPolicy, Rule};
+use crate::resource::pb;
+use crate::resource::pb::rbac::permission::Rule as Permission;
+use crate::resource::pb::rbac::principal::Identifier as Principal;
+use crate::resource::pb::rbac::rbac::audit_logging_options::AuditCondition;
+use crate::resource::pb::rbac::rbac::{Action, AuditLoggingOptions};
+use crate::resource::validator::STDOUT_LOGGER;
+
+const STDOUT_AUDIT_LOG: &str = "envoy.extensions.rbac.audit_loggers.stream.v3.StdoutAuditLog";
+const URI_TEMPLATE: &str = "envoy.extensions.path.match.uri_template.v3.UriTemplateMatchConfig";
+
+impl Decoder<'_> {
+    pub(super) fn rbac_filter(&mut self, config: pb::rbac_filter::Rbac) -> Result<RbacFilter> {
+        reject_if_set(&[("matcher", config.matcher.is_some())])?;
+        let shadow_rules = config.shadow_rules.filter(|_| self.settings.options.shadow_rules);
+        Ok(RbacFilter {
+            rules: self.rule_set(config.rules).at("rules")?,
+            shadow_rules: self.rule_set(shadow_rules).at("shadow_rules")?,
+        })
+    }
+
+    fn rule_set(&mut self, rules: Option<pb::rbac::Rbac>) -> Result<Option<Box<Rbac>>> {
+        let Some(rules) = rules else { return Ok(None) };
+        let allows_on_match = match Action::try_from(rules.action) {
+            Ok(Action::Allow) => true,
+            Ok(Action::Deny) => false,
+            Ok(Action::Log) => return Ok(None),
+            Err(unknown) => return invalid(unknown).at("action"),
+        };
+        self.policies.spend(rules.policies.len()).at("policies")?;
+        let mut policies = Vec::with_capacity(rules.policies.len());
+        // In order, so that the same resource always gets the same NACK.
+        for (name, policy) in BTreeMap::from_iter(rules.policies) {
+            policies.push(self.policy(&name, policy).at(format_args!("policies[{name:?}]"))?);
+        }
+        let audit = self.audit(rules.audit_logging_options.unwrap_or_default()).at("audit_logging_options")?;
+        Ok(Some(Box::new(Rbac::new(allows_on_match, policies, audit))))
+    }
+
+    fn policy(&mut self, name: &str, policy: pb::rbac::Policy) -> Result<RbacPolicy> {
+        reject_if_set(&[
+            ("condition", policy.condition.is_some()),
+            ("checked_condition", policy.checked_condition.is_some()),
+        ])?;
+        let depth = self.budget(Limit::RuleDepth);
+        let permissions = each("permissions", policy.permissions, |rule| self.permission(rule, depth))?;
+        let principals = each("principals", policy.principals, |rule| self.principal(rule, depth))?;
+        Ok(RbacPolicy {
+            name: name.into(),
+            permissions: combine(Rule::Any, permissions),
+            principals: combine(Rule::Any, principals),
+        })
+    }
+
+    fn permission(&mut self, permission: pb::rbac::Permission, mut depth: Budget) -> Result<Rule> {
+        depth.spend(1)?;
+        let mut nested = |field, set: pb::rbac::permission::Set| each(field, set.rules, |r| self.permission(r, depth));
+        match permission.rule {
+            Some(Permission::Any(flag)) => always(flag),
+            Some(Permission::AndRules(set)) => Ok(combine(Rule::All, nested("and_rules.rules", set)?)),
+            Some(Permission::OrRules(set)) => Ok(combine(Rule::Any, nested("or_rules.rules", set)?)),
+            Some(Permission::NotRule(rule)) => Ok(Rule::Not(self.permission(*rule, depth).at("not_rule")?.into())),
+            Some(Permission::Header(header)) => self.header_rule(header).at("header"),
+            Some(Permission::UrlPath(path)) => self.path_rule(path).at("url_path.path"),
+            Some(Permission::UriTemplate(config)) => self.template_rule(config).at("uri_template.typed_config"),
+            Some(Permission::DestinationIp(range)) => ip_range(&range).map(Rule::LocalIp).at("destination_ip"),
+            Some(Permission::DestinationPort(port)) => Ok(Rule::LocalPort(port.into()..i64::from(port) + 1)),
+            Some(Permission::DestinationPortRange(range)) => Ok(Rule::LocalPort(range.start.into()..range.end.into())),
+            Some(Permission::RequestedServerName(name)) => {
+                self.string_matcher(name).map(Rule::ServerName).at("requested_server_name")
+            }
+            Some(Permission::Metadata(metadata)) => Ok(Rule::Metadata(metadata.invert)),
+            Some(Permission::Matcher(_)) => unsupported().at("matcher"),
+            Some(Permission::SourcedMetadata(_)) => unsupported().at("sourced_metadata"),
+            None => invalid("the rule is unset, or of an unknown kind"),
+        }
+    }
+
+    fn principal(&mut self, principal: pb::rbac::Principal, mut depth: Budget) -> Result<Rule> {
+        depth.spend(1)?;
+        let mut nested = |field, set: pb::rbac::principal::Set| each(field, set.ids, |id| self.principal(id, depth));
+        let remote = |range, field| ip_range(&range).map(Rule::RemoteIp).at(field);
+        match principal.identifier {
+            Some(Principal::Any(flag)) => always(flag),
+            Some(Principal::AndIds(set)) => Ok(combine(Rule::All, nested("and_ids.ids", set)?)),
+            Some(Principal::OrIds(set)) => Ok(combine(Rule::Any, nested("or_ids.ids", set)?)),
+            Some(Principal::NotId(id)) => Ok(Rule::Not(self.principal(*id, depth).at("not_id")?.into())),
+            Some(Principal::Header(header)) => self.header_rule(header).at("header"),
+            Some(Principal::UrlPath(path)) => self.path_rule(path).at("url_path.path"),
+            Some(Principal::SourceIp(range)) => remote(range, "source_ip"),
+            Some(Principal::DirectRemoteIp(range)) => remote(range, "direct_remote_ip"),
+            Some(Principal::RemoteIp(range)) => remote(range, "remote_ip"),
+            Some(Principal::Authenticated(rule)) => {
+                let name = rule.principal_name.map(|name| self.string_matcher(name)).transpose();
+                name.map(Rule::Authenticated).at("authenticated.principal_name")
+            }
+            Some(Principal::Metadata(metadata)) => Ok(Rule::Metadata(metadata.invert)),
+            Some(Principal::FilterState(_)) => unsupported().at("filter_state"),
+            Some(Principal::SourcedMetadata(_)) => unsupported().at("sourced_metadata"),
+            Some(Principal::Custom(_)) => unsupported().at("custom"),
+            None => invalid("the rule is unset, or of an unknown kind"),
+        }
+    }
+
+    fn header_rule(&mut self, header: pb::route::HeaderMatcher) -> Result<Rule> {
+        let name = header.name.to_ascii_lowercase();
+        if name == ":scheme" || name.starts_with("grpc-") {
+            return invalid(format_args!("gRFC A41 forbids matching on {name:?}")).at("name");
+        }
+        Ok(Rule::Header(self.header_matcher(header)?.into()))
+    }
+
+    fn path_rule(&mut self, matcher: pb::matcher::PathMatcher) -> Result<Rule> {
+        match matcher.rule {
+            Some(pb::matcher::path_matcher::Rule::Path(path)) => self.string_matcher(path).map(Rule::Path),
+            None => invalid("it is missing"),
+        }
+    }
+
+    fn template_rule(&mut self, extension: pb::core::TypedExtensionConfig) -> Result<Rule> {
+        let Some(any) = extension.typed_config.filter(|any| pb::type_name(&any.type_url) == URI_TEMPLATE) else {
+            return invalid(format_args!("it must be an {URI_TEMPLATE}"));
+        };
+        let template = self.decode::<pb::uri_template::UriTemplateMatchConfig>(&any.value)?.path_template;
+        let regex = uri_template::to_regex(&template).map_err(|cause| format!("{template:?} is invalid: {cause}"));
+        self.regex(regex.at("path_template")?).map(Rule::Path)
+    }
+
+    fn audit(&self, options: AuditLoggingOptions) -> Result<Audit> {
+        let (on_allow, on_deny) = match AuditCondition::try_from(options.audit_condition) {
+            Ok(AuditCondition::None) => (false, false),
+            Ok(AuditCondition::OnDeny) => (false, true),
+            Ok(AuditCondition::OnAllow) => (true, false),
+            Ok(AuditCondition::OnDenyAndAllow) => (true, true),
+            Err(unknown) => return invalid(unknown).at("audit_condition"),
+        };
+        let loggers = each("logger_configs", options.logger_configs, |logger| {
+            let any = logger.audit_logger.and_then(|config| config.typed_config).at("audit_logger.typed_config")?;
+            let (name, config) = match pb::type_name(&any.type_url) {
+                STDOUT_AUDIT_LOG => (STDOUT_LOGGER.to_owned(), None),
+                name if pb::TYPED_STRUCTS.contains(&name) => {
+                    let typed: pb::TypedStruct = self.decode(&any.value)?;
+                    (pb::type_name(&typed.type_url).to_owned(), typed.value)
+                }
+                _ => (any.type_url, None),
+            };
+            let config = pb::struct_to_json(&config.unwrap_or_default()).to_string();
+            match self.settings.options.loggers.get(&name).map(|factory| factory(&config)) {
+                Some(Ok(built)) => Ok(Some((format!("{name} {config}"), built))),
+                Some(Err(cause)) => invalid(format_args!("the logger {name:?} rejects its configuration: {cause}")),
+                None if logger.is_optional => Ok(None),
+                None => invalid(format_args!("no logger {name:?} is registered, and is_optional is false")),
+            }
+        })?;
+        Ok(Audit { on_allow, on_deny, loggers: loggers.into_iter().flatten().collect() })
+    }
+}
+
+/// Istio wraps every rule in an AND of ORs, most of them of one element.
+fn combine(operator: fn(Box<[Rule]>) -> Rule, rules: Vec<Rule>) -> Rule {
+    match <[Rule; 1]>::try_from(rules) {
+        Ok([only]) => only,
+        Err(rules) => operator(rules.into()),
+    }
+}
+
+/// Envoy's API allows only `true`. Reading `false` as "anyone" would fail open.
+fn always(flag: bool) -> Result<Rule> {
+    if flag { Ok(Rule::Always) } else { invalid("it must be true").at("any") }
+}
+
+fn unsupported() -> Result<Rule> {
+    invalid("this kind of rule is not supported")
+}

@@ -1,0 +1,190 @@
+//! `RouteConfiguration` (gRFCs A28, A36, A39).
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::http::Config;
+use super::{Decoder, Locate, Result, each, invalid};
+use crate::matcher::{Place, StringMatcher};
+use crate::policy::{HeaderKey, OverrideKeys, Overrides, RbacFilter, Route, RouteTable, VirtualHost, is_valid_domain};
+use crate::resource::pb;
+use crate::resource::pb::route::route::Action;
+use crate::resource::pb::route::route_action::ClusterSpecifier;
+use crate::resource::pb::route::route_match::PathSpecifier;
+
+const VIRTUAL_HOSTS_TAG: u32 = 2;
+const ROUTES_TAG: u32 = 3;
+const FILTER_CONFIG: &str = "envoy.config.route.v3.FilterConfig";
+const OVERRIDES: &str = "typed_per_filter_config";
+
+enum Override {
+    Rbac(RbacFilter),
+    ClientOnly,
+    Ignored,
+}
+
+impl Decoder<'_> {
+    /// Also gives the configuration's name.
+    pub(in crate::resource) fn route_table(&mut self, bytes: &[u8]) -> Result<(String, RouteTable)> {
+        let (config, hosts) = self.decode_around::<pb::route::RouteConfiguration>(bytes, VIRTUAL_HOSTS_TAG)?;
+        for (name, any) in sorted(&config.typed_per_filter_config) {
+            // A39 does not read this level, but an authorization policy must not vanish.
+            let config = self.unwrap_override(any).and_then(|(config, _)| self.classify(&config));
+            if !matches!(config, Ok((Config::Router | Config::ClientOnly | Config::Unknown, _))) {
+                return invalid("an RBAC override belongs on a virtual host or a route")
+                    .at(format_args!("{OVERRIDES}[{name:?}]"));
+            }
+        }
+        self.routes.spend(hosts.len()).at("virtual_hosts")?;
+        let mut keys = OverrideKeys::default();
+        let hosts = each("virtual_hosts", hosts, |bytes| self.virtual_host(bytes, &mut keys))?;
+        Ok((config.name, RouteTable::new(hosts, keys)))
+    }
+
+    fn virtual_host(&mut self, bytes: &[u8], keys: &mut OverrideKeys) -> Result<VirtualHost> {
+        let (host, routes) = self.decode_around::<pb::route::VirtualHost>(bytes, ROUTES_TAG)?;
+        self.routes.spend(routes.len()).at("routes")?;
+        let domains = each("domains", host.domains, |mut domain| {
+            if !is_valid_domain(&domain) {
+                return invalid(format_args!(
+                    "{domain:?} is empty, or has a * that is not alone in first or last place"
+                ));
+            }
+            domain.make_ascii_lowercase();
+            Ok(domain)
+        })?;
+        check_retries(host.retry_policy.as_ref()).at("retry_policy")?;
+        let overrides = self.overrides(&host.typed_per_filter_config, keys)?;
+        let routes = each("routes", routes, |bytes| self.route(self.decode(bytes)?, keys))?;
+        Ok(VirtualHost::new(host.name, domains, routes.into_iter().flatten().collect(), overrides))
+    }
+
+    /// `None` for a route that A28 says to skip.
+    fn route(&mut self, route: pb::route::Route, keys: &mut OverrideKeys) -> Result<Option<Route>> {
+        let matcher = route.r#match.at("match")?;
+        if !matcher.query_parameters.is_empty() {
+            return Ok(None);
+        }
+        let ignore_case = matcher.case_sensitive.is_some_and(|flag| !flag.value);
+        let text = |place, text: String| StringMatcher::Text { place, text: text.into(), ignore_case };
+        let path = match matcher.path_specifier {
+            Some(PathSpecifier::Prefix(prefix)) => text(Place::Start, prefix),
+            Some(PathSpecifier::Path(path)) => text(Place::Whole, path),
+            Some(PathSpecifier::SafeRegex(regex)) => self.regex(regex.regex).at("match.safe_regex")?,
+            _ => return invalid("one of prefix, path and safe_regex must be set").at("match"),
+        };
+        let headers = each("match.headers", matcher.headers, |header| {
+            let mut header = self.header_matcher(header)?;
+            if let HeaderKey::Binary(_) = header.key {
+                header.key = HeaderKey::Absent;
+            }
+            Ok(header)
+        })?;
+        let fraction = matcher.runtime_fraction.map(millionths).transpose().at("match.runtime_fraction")?;
+        if let Some(Action::Route(action)) = &route.action
+            && !check_forwarding(action).at("route")?
+        {
+            return Ok(None);
+        }
+
+        let overrides = self.overrides(&route.typed_per_filter_config, keys)?;
+        let ignored = [
+            ("tls_context", matcher.tls_context.is_some()),
+            ("dynamic_metadata", !matcher.dynamic_metadata.is_empty()),
+            ("filter_state", !matcher.filter_state.is_empty()),
+            ("cookies", !matcher.cookies.is_empty()),
+        ];
+        if let Some((field, _)) = ignored.iter().find(|(_, is_set)| *is_set && !overrides.0.is_empty()) {
+            return invalid("it is not supported, and ignoring it would widen the route's RBAC override")
+                .at(format_args!("match.{field}"));
+        }
+        let serves = matches!(route.action, Some(Action::NonForwardingAction(_)));
+        Ok(Some(Route { name: route.name, path, headers: headers.into(), fraction, serves, overrides }))
+    }
+
+    fn overrides(&mut self, configs: &HashMap<String, pb::Any>, keys: &mut OverrideKeys) -> Result<Overrides> {
+        let mut overrides = Vec::new();
+        for (name, any) in sorted(configs) {
+            match self.filter_override(any).at(format_args!("{OVERRIDES}[{name:?}]"))? {
+                Override::Rbac(filter) => {
+                    let unused = keys.rbac.len() as u32;
+                    overrides.push((*keys.rbac.entry(name.as_str().into()).or_insert(unused), filter));
+                }
+                Override::ClientOnly => _ = keys.client_only.insert(name.as_str().into()),
+                Override::Ignored => {}
+            }
+        }
+        overrides.sort_unstable_by_key(|entry| entry.0);
+        Ok(Overrides(overrides.into()))
+    }
+
+    fn filter_override(&mut self, any: &pb::Any) -> Result<Override> {
+        let (any, is_optional) = self.unwrap_override(any)?;
+        match self.classify(&any)? {
+            (Config::RbacOverride, _) => {
+                let config: pb::rbac_filter::RbacPerRoute = self.decode(&any.value)?;
+                Ok(Override::Rbac(self.rbac_filter(config.rbac.unwrap_or_default()).at("rbac")?))
+            }
+            (Config::Rbac | Config::Router, name) => invalid(format_args!("{name} cannot be used as an override")),
+            (Config::ClientOnly, _) => Ok(Override::ClientOnly),
+            (Config::Unknown, _) if is_optional => Ok(Override::Ignored),
+            (Config::Unknown, name) => invalid(format_args!("{name:?} is not supported, and is_optional is false")),
+        }
+    }
+
+    /// The config inside any `FilterConfig`, and whether it is optional.
+    fn unwrap_override(&self, any: &pb::Any) -> Result<(pb::Any, bool)> {
+        if pb::type_name(&any.type_url) != FILTER_CONFIG {
+            return Ok((any.clone(), false));
+        }
+        let wrapper: pb::route::FilterConfig = self.decode(&any.value)?;
+        Ok((wrapper.config.unwrap_or_default(), wrapper.is_optional))
+    }
+}
+
+/// A map's order varies, and neither the compiled value nor the error may.
+fn sorted(configs: &HashMap<String, pb::Any>) -> BTreeMap<&String, &pb::Any> {
+    configs.iter().collect()
+}
+
+fn millionths(fraction: pb::core::RuntimeFractionalPercent) -> Result<u32> {
+    let fraction = fraction.default_value.unwrap_or_default();
+    let scale = match fraction.denominator {
+        0 => 10_000,
+        1 => 100,
+        2 => 1,
+        unknown => return invalid(format_args!("unknown value {unknown}")).at("default_value.denominator"),
+    };
+    Ok(fraction.numerator.saturating_mul(scale))
+}
+
+/// A client's checks, which A36 inherits. Says whether a client would keep the route.
+fn check_forwarding(action: &pb::route::RouteAction) -> Result<bool> {
+    match &action.cluster_specifier {
+        None | Some(ClusterSpecifier::ClusterHeader(_)) => return Ok(false),
+        Some(ClusterSpecifier::WeightedClusters(weighted)) => {
+            let weights = weighted.clusters.iter().filter_map(|cluster| cluster.weight);
+            let total: u64 = weights.map(|weight| u64::from(weight.value)).sum();
+            if total == 0 || total > u32::MAX.into() {
+                return invalid(format_args!("the weights sum to {total}")).at("weighted_clusters");
+            }
+        }
+        Some(_) => {}
+    }
+    check_retries(action.retry_policy.as_ref()).at("retry_policy").map(|()| true)
+}
+
+fn check_retries(policy: Option<&pb::route::RetryPolicy>) -> Result<()> {
+    let Some(policy) = policy else { return Ok(()) };
+    if policy.num_retries.is_some_and(|count| count.value == 0) {
+        return invalid("it must be at least 1").at("num_retries");
+    }
+    let is_positive = |interval: pb::known::Duration| (interval.seconds, interval.nanos) > (0, 0);
+    match &policy.retry_back_off {
+        Some(pause)
+            if !(pause.base_interval.is_some_and(is_positive) && pause.max_interval.is_none_or(is_positive)) =>
+        {
+            invalid("its intervals must be positive").at("retry_back_off")
+        }
+        _ => Ok(()),
+    }
+}

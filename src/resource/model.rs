@@ -1,0 +1,226 @@
+//! The validated resources.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::chain::{ChainMatch, MatchStep, Table};
+use crate::peer::{Addresses, Hello};
+use crate::policy::{HttpSettings, RouteSource, RouteTable};
+use crate::tls::ChainTls;
+use crate::{Error, ErrorKind};
+
+/// A valid Listener resource, made by a [`Validator`](crate::Validator). Cloning is cheap.
+///
+/// Two are equal when they would serve alike, whatever their versions and encodings.
+#[derive(Clone)]
+pub struct Listener {
+    pub(crate) parts: Arc<ListenerParts>,
+    version: Arc<str>,
+}
+
+#[derive(Debug)]
+pub(crate) struct ListenerParts {
+    pub(crate) name: String,
+    /// The host and the port. `None` for a Listener that is meant for clients.
+    pub(crate) address: Option<(String, Option<u16>)>,
+    pub(crate) inspection: Option<Inspection>,
+    pub(crate) chains: Vec<FilterChain>,
+    /// One for each chain.
+    pub(crate) matchers: Vec<ChainMatch>,
+    pub(crate) default_chain: Option<FilterChain>,
+    pub(crate) table: Table,
+    /// The chains' settings, once for all chains that share them.
+    pub(crate) distinct_http: Vec<Arc<HttpSettings>>,
+    pub(crate) distinct_tls: Vec<Arc<ChainTls>>,
+}
+
+/// The settings of the `tls_inspector` listener filter.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Inspection {
+    pub(crate) timeout: Duration,
+    /// Whether a client that stays silent is then treated as plaintext.
+    pub(crate) continue_on_timeout: bool,
+}
+
+/// What a Listener prescribes for the connections that match one of its chains.
+#[derive(Clone, Debug, PartialEq)]
+pub struct FilterChain {
+    pub(crate) name: Arc<str>,
+    pub(crate) tls: Option<Arc<ChainTls>>,
+    pub(crate) http: Arc<HttpSettings>,
+}
+
+impl FilterChain {
+    /// The chain's name. It may be empty, and need not be unique.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Whether the chain has TLS settings.
+    pub fn has_tls(&self) -> bool {
+        self.tls.is_some()
+    }
+}
+
+/// No filter chain matches a connection, and there is no default one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("no filter chain matches: the last candidate was removed by {step}")]
+pub struct NoMatch {
+    step: MatchStep,
+}
+
+impl NoMatch {
+    /// The step that removed the last candidate.
+    pub fn step(&self) -> MatchStep {
+        self.step
+    }
+}
+
+impl Listener {
+    pub(super) fn new(parts: ListenerParts) -> Self {
+        Self { parts: Arc::new(parts), version: Arc::default() }
+    }
+
+    /// The resource's name.
+    pub fn name(&self) -> &str {
+        &self.parts.name
+    }
+
+    /// The version that the client gave it, or empty.
+    pub fn version(&self) -> &str {
+        &self.version
+    }
+
+    /// Labels it with a version, which [`Status::version`](crate::Status::version) reports once it is active.
+    #[must_use]
+    pub fn with_version(self, version: &str) -> Self {
+        Self { version: version.into(), ..self }
+    }
+
+    /// The chain for a connection from `remote` to `local` that was not inspected for TLS.
+    /// It takes no lock and allocates nothing.
+    #[inline]
+    pub fn chain_for(&self, local: SocketAddr, remote: SocketAddr) -> Result<&FilterChain, NoMatch> {
+        self.pick(&Addresses { local, remote }, None)
+    }
+
+    #[inline]
+    pub(crate) fn pick(&self, addresses: &Addresses, hello: Option<&Hello>) -> Result<&FilterChain, NoMatch> {
+        match self.parts.table.lookup(addresses, hello) {
+            Ok(index) => Ok(&self.parts.chains[index]),
+            Err(step) => self.parts.default_chain.as_ref().ok_or(NoMatch { step }),
+        }
+    }
+
+    /// All chains, the default one last.
+    pub(crate) fn chains(&self) -> impl Iterator<Item = &FilterChain> {
+        self.parts.chains.iter().chain(&self.parts.default_chain)
+    }
+
+    /// The names of the route configurations that it needs.
+    pub(crate) fn rds_names(&self) -> BTreeSet<Arc<str>> {
+        let names = self.parts.distinct_http.iter().filter_map(|http| match &http.routes {
+            RouteSource::Rds(name) => Some(name.clone()),
+            RouteSource::Inline(_) => None,
+        });
+        names.collect()
+    }
+
+    /// A36's check that the resource is meant for the socket bound to `bound`.
+    pub(crate) fn check_address(&self, bound: SocketAddr) -> Result<(), Error> {
+        let meant_for = match &self.parts.address {
+            None => "clients (it has api_listener)".to_owned(),
+            Some((host, None)) => format!("{host} with no port"),
+            Some((host, Some(port))) => match host.parse::<IpAddr>() {
+                // Port 0 departs from A36, as gRPC does in Go, Java and C++.
+                Ok(ip) if ip.to_canonical() == bound.ip().to_canonical() && [0, bound.port()].contains(port) => {
+                    return Ok(());
+                }
+                Ok(ip) => SocketAddr::new(ip, *port).to_string(),
+                Err(_) => format!("{host:?}, which is not an IP address"),
+            },
+        };
+        Err(Error::new(
+            ErrorKind::AddressMismatch,
+            format_args!(
+                "it is for {meant_for}, but the socket is bound to {bound}; \
+                 check the Listener's address against the one the server binds"
+            ),
+        ))
+    }
+}
+
+impl PartialEq for Listener {
+    fn eq(&self, other: &Self) -> bool {
+        let (a, b) = (&self.parts, &other.parts);
+        Arc::ptr_eq(a, b)
+            || (&a.name, &a.address, a.inspection, &a.matchers, &a.default_chain)
+                == (&b.name, &b.address, b.inspection, &b.matchers, &b.default_chain)
+                && same_chains(&a.chains, &b.chains)
+    }
+}
+
+/// Compares settings that many chains share only once.
+fn same_chains(a: &[FilterChain], b: &[FilterChain]) -> bool {
+    let mut compared = foldhash::HashSet::default();
+    a.len() == b.len()
+        && a.iter().zip(b).all(|(a, b)| {
+            let is_new_pair = compared.insert((Arc::as_ptr(&a.http), Arc::as_ptr(&b.http)));
+            a.name == b.name && a.tls == b.tls && (!is_new_pair || a.http == b.http)
+        })
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listener").field("name", &self.name()).field("version", &self.version).finish_non_exhaustive()
+    }
+}
+
+/// A valid RouteConfiguration resource, made by a [`Validator`](crate::Validator). Cloning is cheap.
+///
+/// Two are equal when they would serve alike, whatever their versions and encodings.
+#[derive(Clone)]
+pub struct RouteConfiguration {
+    name: Arc<str>,
+    version: Arc<str>,
+    pub(crate) table: Arc<RouteTable>,
+}
+
+impl RouteConfiguration {
+    pub(super) fn new(name: &str, table: RouteTable) -> Self {
+        Self { name: name.into(), version: Arc::default(), table: Arc::new(table) }
+    }
+
+    /// The resource's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The version that the client gave it, or empty.
+    pub fn version(&self) -> &str {
+        &self.version
+    }
+
+    /// Labels it with a version, which [`Status::routes_version`](crate::Status::routes_version)
+    /// reports once it is active.
+    #[must_use]
+    pub fn with_version(self, version: &str) -> Self {
+        Self { version: version.into(), ..self }
+    }
+}
+
+impl PartialEq for RouteConfiguration {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name && (Arc::ptr_eq(&self.table, &other.table) || self.table == other.table)
+    }
+}
+
+impl fmt::Debug for RouteConfiguration {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut debug = f.debug_struct("RouteConfiguration");
+        debug.field("name", &self.name).field("version", &self.version).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,102 @@
+//! A resource of any type, as the control plane encoded it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use prost::Message;
+
+use super::pb;
+use crate::{Error, ErrorKind};
+
+/// An xDS resource that has not been decoded. Cloning is cheap.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Resource(Arc<Parts>);
+
+#[derive(PartialEq, Eq)]
+struct Parts {
+    type_url: String,
+    name: String,
+    bytes: Vec<u8>,
+}
+
+/// Every xDS resource type has its name in field 1.
+#[derive(Message)]
+struct Named {
+    #[prost(string, tag = "1")]
+    name: String,
+}
+
+/// The parts of `envoy.service.discovery.v3.Resource` that matter, without its unbounded lists.
+#[derive(Message)]
+struct Wrapper {
+    #[prost(message, optional, tag = "2")]
+    resource: Option<pb::Any>,
+    #[prost(string, tag = "3")]
+    name: String,
+    #[prost(message, optional, tag = "8")]
+    resource_name: Option<Named>,
+}
+
+impl Resource {
+    /// The type URL of a Listener.
+    pub const LISTENER: &str = "type.googleapis.com/envoy.config.listener.v3.Listener";
+    /// The type URL of a RouteConfiguration.
+    pub const ROUTES: &str = "type.googleapis.com/envoy.config.route.v3.RouteConfiguration";
+
+    /// A resource with the given protobuf encoding. Nothing is checked.
+    pub fn new(type_url: impl Into<String>, name: impl Into<String>, bytes: Vec<u8>) -> Self {
+        Self(Arc::new(Parts { type_url: type_url.into(), name: name.into(), bytes }))
+    }
+
+    /// Reads the two fields of a `google.protobuf.Any`. Unwraps
+    /// `envoy.service.discovery.v3.Resource` if need be, and finds the name.
+    pub fn from_any(type_url: impl Into<String>, value: Vec<u8>) -> Result<Self, Error> {
+        let unreadable = |cause: &dyn fmt::Display| Error::new(ErrorKind::InvalidResource, cause);
+        let mut any = pb::Any { type_url: type_url.into(), value };
+        let mut name = String::new();
+        if pb::type_name(&any.type_url) == pb::WRAPPER {
+            let wrapper = Wrapper::decode(&*any.value).map_err(|e| unreadable(&e))?;
+            any = wrapper.resource.ok_or_else(|| unreadable(&"the Resource wrapper is empty"))?;
+            name = wrapper.resource_name.map_or(wrapper.name, |name| name.name);
+        }
+        if name.is_empty() {
+            // A name that was read before the damage still says whose resource is invalid.
+            let mut named = Named::default();
+            let decoded = named.merge(&*any.value);
+            name = named.name;
+            if name.is_empty() {
+                decoded.map_err(|e| unreadable(&e))?;
+                return Err(unreadable(&"it has no name"));
+            }
+        }
+        Ok(Self::new(any.type_url, name, any.value))
+    }
+
+    /// The type URL, such as [`Resource::LISTENER`].
+    pub fn type_url(&self) -> &str {
+        &self.0.type_url
+    }
+
+    /// The name that watchers ask for.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The protobuf encoding.
+    pub fn bytes(&self) -> &[u8] {
+        &self.0.bytes
+    }
+
+    pub(crate) fn to_any(&self) -> pb::Any {
+        pb::Any { type_url: self.type_url().into(), value: self.bytes().into() }
+    }
+}
+
+impl fmt::Debug for Resource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Resource")
+            .field("type_url", &self.type_url())
+            .field("name", &self.name())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,212 @@
+//! Everything that a verdict on a resource depends on.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::sync::Arc;
+
+use rustls::crypto::CryptoProvider;
+
+use super::{Listener, Resource, RouteConfiguration, decode, pb};
+use crate::bootstrap::{Bootstrap, Provider};
+use crate::limits::{Budget, Limit, Limits};
+use crate::policy::{AuditLogger, StdoutLogger};
+use crate::tls::{self, CertificateProvider, FileWatcher};
+use crate::{Error, ErrorKind};
+
+pub(super) const STDOUT_LOGGER: &str = "stdout_logger";
+
+type LoggerFactory = dyn Fn(&str) -> Result<Arc<dyn AuditLogger>, String> + Send + Sync;
+type Check = dyn Fn(&[u8]) -> Result<(), String> + Send + Sync;
+
+/// Turns protobuf bytes into a [`Listener`] or a [`RouteConfiguration`], or into the text of a NACK.
+///
+/// Every [`XdsClient`](crate::XdsClient) checks its resources with one. It is immutable, and cheap
+/// to clone. The default knows no certificate provider, so it rejects chains with TLS.
+#[derive(Clone, Debug)]
+pub struct Validator(pub(super) Arc<Settings>);
+
+pub(super) struct Settings {
+    pub(super) options: ValidatorBuilder,
+    pub(super) crypto: Result<Arc<CryptoProvider>, Error>,
+    /// For an instance that cannot be used, why not.
+    pub(super) providers: BTreeMap<String, Result<Arc<dyn CertificateProvider>, String>>,
+}
+
+impl Validator {
+    /// Starts from the defaults.
+    pub fn builder() -> ValidatorBuilder {
+        ValidatorBuilder::default()
+    }
+
+    /// Validates an encoded `envoy.config.listener.v3.Listener`.
+    ///
+    /// A large resource takes tens of milliseconds, so call this off the runtime's workers.
+    pub fn listener(&self, bytes: &[u8]) -> Result<Listener, Error> {
+        Ok(decode::Decoder::new(&self.0).listener(bytes)?)
+    }
+
+    /// Validates an encoded `envoy.config.route.v3.RouteConfiguration`.
+    pub fn routes(&self, bytes: &[u8]) -> Result<RouteConfiguration, Error> {
+        let (name, table) = decode::Decoder::new(&self.0).route_table(bytes)?;
+        Ok(RouteConfiguration::new(&name, table))
+    }
+
+    /// Validates a resource of a type that only the application knows.
+    pub(crate) fn other(&self, resource: &Resource) -> Result<(), Error> {
+        let check = self.0.options.checks.get(pb::type_name(resource.type_url()));
+        check.map_or(Ok(()), |check| check(resource.bytes())).map_err(|e| Error::new(ErrorKind::InvalidResource, e))
+    }
+
+    /// Decodes a `DiscoveryResponse` within the limits. Its resources come apart from it.
+    pub(crate) fn response(&self, bytes: &[u8]) -> Result<(pb::discovery::DiscoveryResponse, Vec<pb::Any>), Error> {
+        Ok(decode::Decoder::new(&self.0).response(bytes)?)
+    }
+
+    pub(crate) fn budget(&self, limit: Limit) -> Budget {
+        self.0.options.limits.budget(limit)
+    }
+
+    pub(crate) fn crypto(&self) -> Result<Arc<CryptoProvider>, Error> {
+        self.0.crypto.clone()
+    }
+}
+
+impl Default for Validator {
+    fn default() -> Self {
+        Self::builder().build()
+    }
+}
+
+impl fmt::Debug for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.options.fmt(f)
+    }
+}
+
+/// Builds a [`Validator`].
+#[derive(Clone, Default)]
+#[must_use]
+pub struct ValidatorBuilder {
+    pub(super) limits: Limits,
+    pub(super) tls_inspector: bool,
+    pub(super) shadow_rules: bool,
+    pub(super) loggers: HashMap<String, Arc<LoggerFactory>>,
+    /// Stands in for any instance that is not known.
+    pub(super) any_provider: Option<Arc<dyn CertificateProvider>>,
+    checks: HashMap<String, Arc<Check>>,
+    declared: BTreeMap<String, Provider>,
+    supplied: BTreeMap<String, Arc<dyn CertificateProvider>>,
+    crypto: Option<Arc<CryptoProvider>>,
+}
+
+impl ValidatorBuilder {
+    /// Adds the bootstrap's `certificate_providers`. [`AdsClient`](crate::AdsClient) does this itself.
+    pub fn bootstrap(mut self, bootstrap: &Bootstrap) -> Self {
+        self.declared.extend(bootstrap.providers.clone());
+        self
+    }
+
+    /// Supplies the provider instance that Listeners call `instance_name`. It takes the place of
+    /// any bootstrap entry of that name.
+    pub fn certificate_provider(
+        mut self,
+        instance_name: impl Into<String>,
+        provider: impl CertificateProvider,
+    ) -> Self {
+        self.supplied.insert(instance_name.into(), Arc::new(provider));
+        self
+    }
+
+    /// Sets the cryptography for all TLS. The default is the process's default rustls provider if
+    /// one is installed, and otherwise aws-lc.
+    pub fn crypto_provider(mut self, provider: Arc<CryptoProvider>) -> Self {
+        self.crypto = Some(provider);
+        self
+    }
+
+    /// Registers an audit logger, which a `TypedStruct` whose type URL ends in `/<name>` selects.
+    ///
+    /// `factory` gets the struct's value as JSON. It runs during validation, once for each use in
+    /// each update, and its error becomes a NACK.
+    pub fn audit_logger<L: AuditLogger>(
+        mut self,
+        name: impl Into<String>,
+        factory: impl Fn(&str) -> Result<L, String> + Send + Sync + 'static,
+    ) -> Self {
+        self.loggers.insert(name.into(), Arc::new(move |config| Ok(Arc::new(factory(config)?))));
+        self
+    }
+
+    /// Validates a type watched through [`AdsClient::watch_resource`](crate::AdsClient::watch_resource).
+    /// An error becomes a NACK. Without a check every resource of the type is accepted.
+    pub fn check_type(
+        mut self,
+        type_url: &str,
+        check: impl Fn(&[u8]) -> Result<(), String> + Send + Sync + 'static,
+    ) -> Self {
+        self.checks.insert(pb::type_name(type_url).into(), Arc::new(check));
+        self
+    }
+
+    /// Accepts the `tls_inspector` listener filter, which gRFC A36 rejects, so that one port can
+    /// take TLS and plaintext. For a Listener that has it, `transport_protocol`, `server_names`,
+    /// `application_protocols` and RBAC's `requested_server_name` work as in Envoy. Default: off.
+    pub fn tls_inspector(mut self, enabled: bool) -> Self {
+        self.tls_inspector = enabled;
+        self
+    }
+
+    /// Validates, evaluates, counts and logs RBAC `shadow_rules`, which gRFC A41 ignores. They are
+    /// never enforced. Default: off.
+    pub fn shadow_rules(mut self, enabled: bool) -> Self {
+        self.shadow_rules = enabled;
+        self
+    }
+
+    /// Changes a limit.
+    pub fn limit(mut self, limit: Limit, max: usize) -> Self {
+        self.limits.set(limit, max);
+        self
+    }
+
+    /// Accepts any provider name. No handshake can succeed with one that was not supplied.
+    #[cfg(feature = "cli")]
+    pub(crate) fn any_provider(mut self) -> Self {
+        struct Absent;
+        impl CertificateProvider for Absent {}
+        self.any_provider = Some(Arc::new(Absent));
+        self
+    }
+
+    /// Builds it. No file is read until a Listener that needs one becomes active.
+    pub fn build(mut self) -> Validator {
+        self.loggers.entry(STDOUT_LOGGER.into()).or_insert_with(|| Arc::new(|_| Ok(Arc::new(StdoutLogger))));
+        let crypto = self.crypto.clone().map_or_else(tls::default_crypto, Ok);
+        let file_size = self.limits.budget(Limit::FileBytes);
+        let (mut providers, mut watchers) = (BTreeMap::new(), HashMap::new());
+        for (name, declared) in &self.declared {
+            let provider = match (declared, &crypto) {
+                (Provider::FileWatcher(files), Ok(crypto)) => {
+                    let start = || Arc::new(FileWatcher::new(files.clone(), crypto.clone(), file_size));
+                    Ok(watchers.entry(files).or_insert_with(start).clone() as Arc<dyn CertificateProvider>)
+                }
+                (Provider::FileWatcher(_), Err(error)) => Err(error.to_string()),
+                (Provider::Unknown(plugin), _) => Err(format!(
+                    "its plugin {plugin:?} is not built in; supply it with ValidatorBuilder::certificate_provider"
+                )),
+            };
+            providers.insert(name.clone(), provider);
+        }
+        providers.extend(self.supplied.iter().map(|(name, provider)| (name.clone(), Ok(provider.clone()))));
+        Validator(Arc::new(Settings { options: self, crypto, providers }))
+    }
+}
+
+impl fmt::Debug for ValidatorBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ValidatorBuilder")
+            .field("tls_inspector", &self.tls_inspector)
+            .field("shadow_rules", &self.shadow_rules)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,91 @@
+//! Parts of a valid resource that cannot do what their author meant.
+
+use foldhash::HashSet;
+
+use super::{Listener, RouteConfiguration};
+use crate::policy::{RbacFilter, RouteSource, RouteTable, Rule};
+use crate::text;
+
+impl Listener {
+    /// What is valid but cannot work here, such as a chain that never matches or a policy on JWT
+    /// claims. The listener logs these when the resource becomes active.
+    pub fn warnings(&self) -> Vec<String> {
+        let parts = &self.parts;
+        let inspects = parts.inspection.is_some();
+        let reachable = parts.table.reachable(parts.chains.len(), inspects);
+        let (mut warnings, mut examined) = (Vec::new(), HashSet::default());
+        for (index, chain) in self.chains().enumerate() {
+            let mut found = Vec::new();
+            if reachable.get(index) == Some(&false) {
+                found.push("no connection can match it".to_owned());
+            }
+            let verifies_clients = chain.tls.as_ref().is_some_and(|tls| tls.roots.is_some());
+            if examined.insert((std::sync::Arc::as_ptr(&chain.http), verifies_clients)) {
+                let setting = Setting { inspects, verifies_clients };
+                for (name, filter) in &chain.http.filters {
+                    setting.examine_filter(name, filter, &mut found);
+                }
+                if let RouteSource::Inline(table) = &chain.http.routes {
+                    setting.examine_routes(table, &mut found);
+                }
+            }
+            warnings.extend(found.into_iter().map(|warning| {
+                let is_default = index == parts.chains.len();
+                let place = if is_default { "default_filter_chain".into() } else { format!("filter_chains[{index}]") };
+                text::one_line(&format!("{place} {:?}: {warning}", chain.name))
+            }));
+        }
+        warnings
+    }
+}
+
+impl RouteConfiguration {
+    /// What is valid but cannot work here, such as a route that forwards. The listener logs these
+    /// when the resource becomes active.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut found = Vec::new();
+        // Which chains will use it is not known, so assume the best of them.
+        Setting { inspects: true, verifies_clients: true }.examine_routes(&self.table, &mut found);
+        found.iter().map(|warning| text::one_line(warning)).collect()
+    }
+}
+
+/// What the connections that reach a policy can tell it.
+struct Setting {
+    inspects: bool,
+    verifies_clients: bool,
+}
+
+impl Setting {
+    fn examine_routes(&self, table: &RouteTable, found: &mut Vec<String>) {
+        for host in &table.hosts {
+            if let Some(route) = host.routes.iter().find(|route| !route.serves) {
+                found.push(format!(
+                    "virtual host {:?}, route {:?}: its RPCs fail, because the action is not non_forwarding_action",
+                    host.name, route.name
+                ));
+            }
+        }
+        for (name, filter) in table.overrides() {
+            self.examine_filter(name, filter, found);
+        }
+    }
+
+    fn examine_filter(&self, name: &str, filter: &RbacFilter, found: &mut Vec<String>) {
+        for policy in filter.rule_sets().flat_map(|(rules, _)| &rules.policies) {
+            let mut warn = |what: &str| found.push(format!("filter {name:?}, policy {:?}: {what}", policy.name));
+            if policy.contains(|rule| matches!(rule, Rule::Metadata(_))) {
+                warn(
+                    "it tests metadata (JWT claims, for one), which is always empty here: \
+                      the test never matches, and its negation always does",
+                );
+            }
+            if !self.inspects && policy.contains(|rule| matches!(rule, Rule::ServerName(name) if !name.matches(b""))) {
+                warn("it tests requested_server_name, which is always empty without TLS inspection");
+            }
+            if !self.verifies_clients && policy.contains(|rule| matches!(rule, Rule::Authenticated(Some(_)))) {
+                warn("it tests the caller's identity, but the chain asks for no client certificate");
+            }
+        }
+    }
+}

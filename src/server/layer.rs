@@ -1,0 +1,146 @@
+//! Routes and RBAC as a tower layer, for those who serve the listener themselves.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http::{Request, Response};
+use tokio::io::{AsyncRead, ReadBuf};
+use tonic::Status;
+use tonic::body::Body;
+use tonic::transport::server::Connected;
+use tower::{Layer, Service};
+
+use super::{gate, revocable};
+use crate::error::BoxError;
+use crate::{Connection, ConnectionInfo, Incoming, XdsListener};
+
+/// Enforces each connection's routes and RBAC in a server other than [`XdsServer`](crate::XdsServer).
+///
+/// It denies any request that lacks its connection's [`ConnectionInfo`] among its extensions.
+/// tonic adds that itself; under hyper, insert it for each request.
+///
+/// ```no_run
+/// # async fn serve(listener: xds_listener::XdsListener, routes: tonic::service::Routes) -> Result<(), tonic::transport::Error> {
+/// let (policy, incoming) = xds_listener::PolicyLayer::split(listener);
+/// tonic::transport::Server::builder().layer(policy).add_routes(routes).serve_with_incoming(incoming).await
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use = "the connections' RBAC is not enforced unless this layer is used"]
+pub struct PolicyLayer(());
+
+impl PolicyLayer {
+    /// Takes on enforcing policy. From now on the listener admits chains with RBAC, so **every
+    /// request from the stream must pass through the layer**, before any other.
+    ///
+    /// Until a connection's owner has [taken over its drain](Connection::take_over_drain), no GOAWAY
+    /// is sent, so its RPCs are always judged by the newest policy.
+    #[must_use = "the connections' RBAC is not enforced unless the layer is used"]
+    pub fn split(mut listener: XdsListener) -> (Self, Incoming<PolicyConnection>) {
+        Arc::make_mut(&mut listener.terms).enforces_filters = true;
+        (Self(()), Incoming::wrapping(listener, PolicyConnection))
+    }
+}
+
+impl<S> Layer<S> for PolicyLayer {
+    type Service = PolicyService<S>;
+
+    fn layer(&self, inner: S) -> PolicyService<S> {
+        PolicyService(inner)
+    }
+}
+
+/// A service behind a [`PolicyLayer`].
+#[derive(Clone, Debug)]
+pub struct PolicyService<S>(S);
+
+impl<S, B, R> Service<Request<B>> for PolicyService<S>
+where
+    S: Service<Request<Body>, Response = Response<R>>,
+    B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    R: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    type Response = Response<Body>;
+    type Error = S::Error;
+    type Future = future::PolicyFuture<S::Future>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.0.poll_ready(cx)
+    }
+
+    fn call(&mut self, mut request: Request<B>) -> Self::Future {
+        let admitted = match request.extensions().get::<ConnectionInfo>().cloned() {
+            Some(connection) => gate::admit(&mut request, &connection),
+            None => Err(Status::permission_denied("the request did not come through the xDS listener")),
+        };
+        match admitted {
+            Ok(running) => {
+                let request = request.map(|body| revocable::request_body(body, running.as_ref()));
+                future::PolicyFuture { handler: Some(self.0.call(request)), running, rejection: None }
+            }
+            Err(status) => future::PolicyFuture { handler: None, running: None, rejection: Some(status) },
+        }
+    }
+}
+
+mod future {
+    use super::*;
+    use crate::listener::RunningRpc;
+
+    pin_project_lite::pin_project! {
+        /// The response of a [`PolicyService`].
+        pub struct PolicyFuture<F> {
+            #[pin]
+            pub(super) handler: Option<F>,
+            pub(super) running: Option<Arc<RunningRpc>>,
+            pub(super) rejection: Option<Status>,
+        }
+    }
+
+    impl<F, R, E> Future for PolicyFuture<F>
+    where
+        F: Future<Output = Result<Response<R>, E>>,
+        R: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    {
+        type Output = Result<Response<Body>, E>;
+
+        fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+            let this = self.project();
+            let Some(handler) = this.handler.as_pin_mut() else {
+                return this.rejection.take().map_or(Poll::Pending, |status| Poll::Ready(Ok(status.into_http())));
+            };
+            revocable::poll_response(this.running, cx, |cx| handler.poll(cx).map_ok(|response| response.map(Body::new)))
+        }
+    }
+}
+
+/// A [`Connection`] whose requests must pass through a [`PolicyLayer`].
+#[derive(Debug)]
+pub struct PolicyConnection(Connection);
+
+impl PolicyConnection {
+    /// The connection.
+    pub fn get_ref(&self) -> &Connection {
+        &self.0
+    }
+}
+
+/// The layer then adds what `Request::remote_addr` and `Request::peer_certs` look for.
+impl Connected for PolicyConnection {
+    type ConnectInfo = ConnectionInfo;
+
+    fn connect_info(&self) -> ConnectionInfo {
+        self.0.info().clone()
+    }
+}
+
+impl AsyncRead for PolicyConnection {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(cx, buf)
+    }
+}
+
+crate::forward::async_write!(PolicyConnection => 0);

@@ -1,0 +1,162 @@
+//! The gRPC server: hyper's HTTP/2 on the listener's connections, with policy before the service.
+
+mod admin;
+mod connection;
+mod gate;
+mod layer;
+mod options;
+mod revocable;
+mod rpc;
+mod services;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{Request, Response};
+use tonic::body::Body;
+use tonic::server::NamedService;
+use tower::layer::util::{Identity, Stack};
+use tower::{Layer, Service};
+
+pub use self::admin::Admin;
+pub use self::layer::{PolicyConnection, PolicyLayer, PolicyService};
+use self::options::Options;
+pub use self::rpc::GrpcService;
+pub use self::services::Services;
+use crate::listener::{Shared, Terms};
+use crate::{Credentials, Error, XdsListener};
+
+/// A gRPC server that an xDS control plane manages: the counterpart of `tonic::transport::Server`.
+///
+/// It enforces each chain's TLS, routes and RBAC, and drains single connections with GOAWAY.
+/// Its options have tonic's names and meanings. It speaks HTTP/2 only: there is no `accept_http1`.
+#[derive(Debug)]
+#[must_use]
+pub struct XdsServer<L = Identity> {
+    credentials: Credentials,
+    options: Options,
+    layer: L,
+    services: Services,
+}
+
+impl XdsServer {
+    /// A server with no service yet.
+    pub fn builder(credentials: Credentials) -> Self {
+        Self { credentials, options: Options::default(), layer: Identity::new(), services: Services::default() }
+    }
+}
+
+impl<L> XdsServer<L> {
+    /// Wraps all services in a tower layer. Layers see only the RPCs that policy has allowed, and
+    /// the first one added sees them first.
+    pub fn layer<N>(self, layer: N) -> XdsServer<Stack<N, L>> {
+        let Self { credentials, options, layer: outer, services } = self;
+        XdsServer { credentials, options, layer: Stack::new(layer, outer), services }
+    }
+
+    /// Adds a tonic service. It replaces any of the same name.
+    pub fn add_service<S>(mut self, service: S) -> Self
+    where
+        S: Service<Request<Body>, Response = Response<Body>, Error = Infallible>,
+        S: NamedService + Clone + Send + Sync + 'static,
+        S::Future: Send + 'static,
+    {
+        self.services.add(Some(S::NAME), service);
+        self
+    }
+
+    /// Adds a tonic service, if there is one.
+    pub fn add_optional_service<S>(self, service: Option<S>) -> Self
+    where
+        S: Service<Request<Body>, Response = Response<Body>, Error = Infallible>,
+        S: NamedService + Clone + Send + Sync + 'static,
+        S::Future: Send + 'static,
+    {
+        service.into_iter().fold(self, Self::add_service)
+    }
+
+    /// Sends the requests that no added service claims to `routes`, in place of any earlier routes.
+    pub fn add_routes(mut self, routes: tonic::service::Routes) -> Self {
+        self.services.add(None, routes.prepare());
+        self
+    }
+
+    /// Serves until the socket breaks. Trouble with the control plane never ends it.
+    pub async fn serve(self, listener: XdsListener) -> Result<(), Error>
+    where
+        L: Layer<Services, Service: GrpcService>,
+    {
+        self.serve_with_shutdown(listener, std::future::pending()).await
+    }
+
+    /// Serves until `signal`, then closes the socket, drains every connection and waits for them.
+    ///
+    /// The wait ends at the [shutdown grace time](Self::shutdown_grace). To force a shutdown, drop
+    /// this future: every connection is then closed at once.
+    pub async fn serve_with_shutdown(
+        mut self,
+        listener: XdsListener,
+        signal: impl Future<Output = ()>,
+    ) -> Result<(), Error>
+    where
+        L: Layer<Services, Service: GrpcService>,
+    {
+        let services = std::mem::take(&mut self.services);
+        self.serve_service(listener, services, signal).await
+    }
+
+    /// Like [`serve_with_shutdown`](Self::serve_with_shutdown), for any tower service. It gets every
+    /// request that policy allows, so it fails if services have been added.
+    pub async fn serve_service<S>(
+        self,
+        mut listener: XdsListener,
+        service: S,
+        signal: impl Future<Output = ()>,
+    ) -> Result<(), Error>
+    where
+        L: Layer<S, Service: GrpcService>,
+    {
+        let Self { credentials, options, layer, services } = self;
+        if !services.is_empty() {
+            let cause = "serve_service would hide the services that were added; use serve_with_shutdown";
+            return Err(Error::new(crate::ErrorKind::Usage, cause));
+        }
+        listener.terms = Arc::new(Terms { credentials, enforces_filters: true, is_xds_server: true });
+        listener.stream_options = options.tcp.or(&listener.stream_options);
+        let (service, shared) = (layer.layer(service), CloseOnDrop(listener.shared.clone()));
+        let (http, options) = (Arc::new(options.http2()?), Arc::new(options));
+
+        let mut stop = std::pin::pin!(async {
+            signal.await;
+            shared.0.reporter.shutting_down();
+            if !options.lame_duck.is_zero() {
+                tokio::time::sleep(options.lame_duck).await;
+            }
+        });
+        let outcome = loop {
+            let admitted = tokio::select! {
+                biased;
+                () = &mut stop => break Ok(()),
+                admitted = listener.admit() => admitted,
+            };
+            match admitted {
+                Ok(admitted) => connection::spawn(admitted, service.clone(), &http, &options),
+                Err(error) => break Err(error),
+            }
+        };
+        listener.close_with_grace(options.shutdown_grace).await;
+        shared.0.drained().await;
+        outcome
+    }
+}
+
+/// Closes every connection, so that none outlives the server.
+struct CloseOnDrop(Arc<Shared>);
+
+impl Drop for CloseOnDrop {
+    fn drop(&mut self) {
+        self.0.close(None, Some(Duration::ZERO));
+        self.0.drain_all(Duration::ZERO);
+    }
+}

@@ -1,0 +1,42 @@
+//! For testing servers: a fake control plane, an in-memory client, resources and certificates.
+//!
+//! ```
+//! use xds_listener::XdsListener;
+//! use xds_listener::testing::{ChainSpec, ControlPlane, ListenerSpec};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let plane = ControlPlane::start().await?;
+//! let socket = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+//! let listener = XdsListener::new(socket, plane.client())?;
+//!
+//! let version = plane.set(ListenerSpec::new(listener.local_addr()).chain(ChainSpec::new("everyone")));
+//! assert_eq!(plane.reply(&version).await, Ok(()));
+//! listener.handle().active(&version).await?;
+//! # Ok(()) }
+//! ```
+//!
+//! Like test code, the builders panic on arguments that make no sense.
+
+mod ads_service;
+mod certificates;
+mod control_plane;
+mod memory;
+mod policy_specs;
+mod specs;
+
+pub use self::certificates::{Authority, Certificate};
+pub use self::control_plane::{AdsRequest, ControlPlane};
+pub use self::memory::MemoryClient;
+pub use self::policy_specs::{PolicySpec, RbacSpec, RouteSpec, RoutesSpec};
+pub use self::specs::{ChainSpec, ListenerSpec};
+
+/// The Listener name template that everything in this module uses.
+const TEMPLATE: &str = "grpc/server?xds.resource.listening_address=%s";
+
+fn listener_name(address: std::net::SocketAddr) -> String {
+    TEMPLATE.replace("%s", &address.to_string())
+}
+
+fn pack(type_name: &str, message: &impl prost::Message) -> crate::resource::pb::Any {
+    crate::resource::pb::Any { type_url: crate::resource::pb::type_url(type_name), value: message.encode_to_vec() }
+}

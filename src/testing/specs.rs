@@ -1,0 +1,213 @@
+//! Builders for Listener resources.
+
+use std::net::SocketAddr;
+
+use prost::Message;
+
+use super::{RbacSpec, RouteSpec, RoutesSpec, pack};
+use crate::Resource;
+use crate::resource::pb;
+use crate::resource::pb::hcm::http_connection_manager::RouteSpecifier;
+use crate::resource::pb::listener::FilterChainMatch;
+
+/// Describes a Listener resource. Convert it with `into()`.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ListenerSpec(pb::listener::Listener);
+
+impl ListenerSpec {
+    /// A Listener with no chain yet, named as this module's clients name the one for `address`.
+    pub fn new(address: SocketAddr) -> Self {
+        Self(pb::listener::Listener { name: super::listener_name(address), ..Default::default() }).address(address)
+    }
+
+    /// Changes its name.
+    pub fn name(mut self, name: &str) -> Self {
+        self.0.name = name.into();
+        self
+    }
+
+    /// Changes its address, but not its name.
+    pub fn address(mut self, address: SocketAddr) -> Self {
+        self.0.address = Some(socket_address(address));
+        self
+    }
+
+    /// Adds a filter chain.
+    pub fn chain(mut self, chain: ChainSpec) -> Self {
+        self.0.filter_chains.push(chain.build());
+        self
+    }
+
+    /// Sets the chain for connections that match no other.
+    pub fn default_chain(mut self, chain: ChainSpec) -> Self {
+        self.0.default_filter_chain = Some(chain.build());
+        self
+    }
+
+    /// Adds the `tls_inspector` listener filter.
+    pub fn tls_inspector(mut self) -> Self {
+        let config_type = Some(pb::listener::listener_filter::ConfigType::TypedConfig(pack(pb::TLS_INSPECTOR, &())));
+        self.0.listener_filters.push(pb::listener::ListenerFilter {
+            name: "tls_inspector".into(),
+            config_type,
+            filter_disabled: None,
+        });
+        self
+    }
+}
+
+impl From<ListenerSpec> for Resource {
+    fn from(ListenerSpec(listener): ListenerSpec) -> Self {
+        Self::new(Self::LISTENER, &listener.name, listener.encode_to_vec())
+    }
+}
+
+/// Describes a filter chain. At first it matches every connection and serves every RPC in plaintext.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ChainSpec {
+    name: String,
+    matcher: FilterChainMatch,
+    routes: RouteSpecifier,
+    filters: Vec<(String, pb::Any)>,
+    tls: Option<pb::tls::DownstreamTlsContext>,
+}
+
+impl ChainSpec {
+    /// A chain of this name.
+    pub fn new(name: &str) -> Self {
+        let routes = RouteSpecifier::RouteConfig(RoutesSpec::new("inline").host("*", [RouteSpec::prefix("/")]).0);
+        Self { name: name.into(), matcher: FilterChainMatch::default(), routes, filters: Vec::new(), tls: None }
+    }
+
+    /// Adds a range of local addresses, such as `10.0.0.0/8`.
+    pub fn destination(mut self, range: &str) -> Self {
+        self.matcher.prefix_ranges.push(cidr(range));
+        self
+    }
+
+    /// Adds a range of peer addresses.
+    pub fn source(mut self, range: &str) -> Self {
+        self.matcher.source_prefix_ranges.push(cidr(range));
+        self
+    }
+
+    /// Adds a peer port.
+    pub fn source_port(mut self, port: u16) -> Self {
+        self.matcher.source_ports.push(port.into());
+        self
+    }
+
+    /// Matches only `tls`, or only `raw_buffer`.
+    pub fn transport_protocol(mut self, protocol: &str) -> Self {
+        self.matcher.transport_protocol = protocol.into();
+        self
+    }
+
+    /// Adds an SNI name, such as `*.example.com`.
+    pub fn server_name(mut self, name: &str) -> Self {
+        self.matcher.server_names.push(name.into());
+        self
+    }
+
+    /// Adds an ALPN name.
+    pub fn application_protocol(mut self, protocol: &str) -> Self {
+        self.matcher.application_protocols.push(protocol.into());
+        self
+    }
+
+    /// Uses these routes, inline.
+    pub fn routes(mut self, routes: RoutesSpec) -> Self {
+        self.routes = RouteSpecifier::RouteConfig(routes.0);
+        self
+    }
+
+    /// Takes its routes from the route configuration of this name.
+    pub fn rds(mut self, name: &str) -> Self {
+        let ads = pb::core::config_source::ConfigSourceSpecifier::Ads(Default::default());
+        let config_source = Some(pb::core::ConfigSource { config_source_specifier: Some(ads), ..Default::default() });
+        self.routes = RouteSpecifier::Rds(pb::hcm::Rds { config_source, route_config_name: name.into() });
+        self
+    }
+
+    /// Adds an RBAC filter of this name.
+    pub fn rbac(mut self, filter_name: &str, rbac: RbacSpec) -> Self {
+        self.filters.push((filter_name.into(), pack(pb::RBAC, &rbac.build())));
+        self
+    }
+
+    /// Uses TLS with the certificate of this provider instance, and asks clients for none.
+    pub fn tls(mut self, instance: &str) -> Self {
+        let common = pb::tls::CommonTlsContext {
+            tls_certificate_provider_instance: Some(provider(instance)),
+            ..Default::default()
+        };
+        self.tls = Some(pb::tls::DownstreamTlsContext { common_tls_context: Some(common), ..Default::default() });
+        self
+    }
+
+    /// Requires mTLS, with the certificate and the roots of this provider instance.
+    pub fn mtls(self, instance: &str) -> Self {
+        self.mtls_with_roots(instance, instance)
+    }
+
+    /// Requires mTLS, with the certificate of one provider instance and the roots of another.
+    pub fn mtls_with_roots(mut self, identity_instance: &str, roots_instance: &str) -> Self {
+        self = self.tls(identity_instance);
+        let roots = Some(provider(roots_instance));
+        let roots =
+            pb::tls::CertificateValidationContext { ca_certificate_provider_instance: roots, ..Default::default() };
+        let context = self.tls.get_or_insert_default();
+        context.require_client_certificate = Some(pb::known::BoolValue { value: true });
+        context.common_tls_context.get_or_insert_default().validation_context_type =
+            Some(pb::tls::common_tls_context::ValidationContextType::ValidationContext(roots));
+        self
+    }
+
+    fn build(self) -> pb::listener::FilterChain {
+        let filters = self.filters.into_iter().chain([("router".into(), pack(pb::ROUTER, &()))]);
+        let http_filters = filters.map(|(name, config)| pb::hcm::HttpFilter {
+            name,
+            config_type: Some(pb::hcm::http_filter::ConfigType::TypedConfig(config)),
+            ..Default::default()
+        });
+        let manager = pb::hcm::HttpConnectionManager {
+            route_specifier: Some(self.routes),
+            http_filters: http_filters.collect(),
+            ..Default::default()
+        };
+        let config_type = Some(pb::listener::filter::ConfigType::TypedConfig(pack(pb::HCM, &manager)));
+        pb::listener::FilterChain {
+            name: self.name,
+            filter_chain_match: Some(self.matcher),
+            filters: vec![pb::listener::Filter { name: "hcm".into(), config_type }],
+            transport_socket: self.tls.map(|context| tls_socket(&context)),
+            ..Default::default()
+        }
+    }
+}
+
+fn socket_address(address: SocketAddr) -> pb::core::Address {
+    let socket = pb::core::SocketAddress {
+        address: address.ip().to_string(),
+        port_specifier: Some(pb::core::socket_address::PortSpecifier::PortValue(address.port().into())),
+        ..Default::default()
+    };
+    pb::core::Address { address: Some(pb::core::address::Address::SocketAddress(socket)) }
+}
+
+fn tls_socket(context: &pb::tls::DownstreamTlsContext) -> pb::core::TransportSocket {
+    let config = pb::core::transport_socket::ConfigType::TypedConfig(pack(pb::TLS_CONTEXT, context));
+    pb::core::TransportSocket { name: pb::TLS_SOCKET_NAME.into(), config_type: Some(config) }
+}
+
+fn provider(instance: &str) -> pb::tls::CertificateProviderPluginInstance {
+    pb::tls::CertificateProviderPluginInstance { instance_name: instance.into(), certificate_name: String::new() }
+}
+
+pub(super) fn cidr(range: &str) -> pb::core::CidrRange {
+    let range: ipnet::IpNet = range.parse().unwrap_or_else(|_| panic!("{range:?} is not a range such as 10.0.0.0/8"));
+    let prefix_len = Some(pb::known::UInt32Value { value: range.prefix_len().into() });
+    pb::core::CidrRange { address_prefix: range.addr().to_string(), prefix_len }
+}

@@ -1,0 +1,56 @@
+//! Text from outside: reading it from files, and making it safe to show.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use crate::limits::Budget;
+use crate::{Error, ErrorKind};
+
+/// Longer messages lose their middle: the subject comes first and the reason last.
+const MAX_LINE_CHARS: usize = 2000;
+
+/// Reads a text file: UTF-8, or UTF-16 with a byte-order mark. Errors name the path.
+pub(crate) fn read_file(path: &Path, mut size: Budget) -> Result<String, Error> {
+    let mut read = || -> Result<String, crate::error::BoxError> {
+        let mut bytes = Vec::new();
+        let most = (size.max() as u64).saturating_add(1);
+        File::open(path)?.take(most).read_to_end(&mut bytes)?;
+        size.spend(bytes.len())?;
+        Ok(decode(&bytes)?)
+    };
+    read().map_err(|e| Error::new(ErrorKind::File, format_args!("{}: {e}", path.display())))
+}
+
+fn decode(bytes: &[u8]) -> Result<String, &'static str> {
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+    if malformed || text.contains('\0') {
+        return Err("the encoding is neither UTF-8 nor UTF-16 with a byte-order mark; save it as UTF-8");
+    }
+    Ok(text.into_owned())
+}
+
+/// Escapes whatever could move a terminal's cursor, reorder text or forge a log line.
+pub(crate) fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        let reorders = matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if c.is_control() || reorders {
+            safe.extend(c.escape_default());
+        } else {
+            safe.push(c);
+        }
+    }
+    safe
+}
+
+/// [`printable`], and of bounded length.
+pub(crate) fn one_line(text: &str) -> String {
+    let half = MAX_LINE_CHARS / 2;
+    match (text.char_indices().nth(half), text.char_indices().nth_back(half)) {
+        (Some((head, _)), Some((tail, _))) if head < tail => {
+            printable(&format!("{} [...] {}", &text[..head], &text[tail..]))
+        }
+        _ => printable(text),
+    }
+}

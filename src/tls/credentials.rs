@@ -1,0 +1,97 @@
+//! The application's choice of who decides on TLS (gRFC A29).
+
+use std::sync::Arc;
+
+use rustls::ServerConfig;
+
+use super::{ALPN_H2, ChainTls};
+
+/// Who decides how a connection is secured: the control plane, or the application.
+///
+/// There is no default. A fallback is used only for a chain that has no TLS settings. An error,
+/// such as a missing certificate, closes the connection and never leads to the fallback.
+#[derive(Clone, Debug)]
+pub struct Credentials {
+    on_tls_chain: OnTlsChain,
+    own: Own,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum OnTlsChain {
+    Follow,
+    Ignore,
+    Refuse,
+}
+
+#[derive(Clone, Debug)]
+enum Own {
+    Nothing,
+    Plaintext,
+    Tls(Arc<ServerConfig>),
+}
+
+/// How one connection is secured.
+pub(crate) enum Transport {
+    Plaintext,
+    Own(Arc<ServerConfig>),
+    Xds(Arc<ChainTls>),
+}
+
+impl Credentials {
+    /// TLS as the control plane says. A connection whose chain has no TLS is closed.
+    pub fn xds_only() -> Self {
+        Self { on_tls_chain: OnTlsChain::Follow, own: Own::Nothing }
+    }
+
+    /// TLS as the control plane says, and plaintext for a chain that has none.
+    pub fn xds_or_plaintext() -> Self {
+        Self { on_tls_chain: OnTlsChain::Follow, own: Own::Plaintext }
+    }
+
+    /// TLS as the control plane says, and `fallback` for a chain that has none. If `fallback`
+    /// lists no ALPN protocol, `h2` is offered.
+    pub fn xds_or_tls(fallback: ServerConfig) -> Self {
+        Self { on_tls_chain: OnTlsChain::Follow, own: Own::tls(fallback) }
+    }
+
+    /// Always plaintext, **even where the control plane requires mTLS**. RBAC still applies.
+    pub fn dangerous_always_plaintext() -> Self {
+        Self { on_tls_chain: OnTlsChain::Ignore, own: Own::Plaintext }
+    }
+
+    /// Always `config`, **whatever certificates the control plane requires**. RBAC still applies.
+    pub fn dangerous_always_tls(config: ServerConfig) -> Self {
+        Self { on_tls_chain: OnTlsChain::Ignore, own: Own::tls(config) }
+    }
+
+    /// For a listener whose user has made no choice.
+    pub(crate) fn unchosen() -> Self {
+        Self { on_tls_chain: OnTlsChain::Refuse, own: Own::Plaintext }
+    }
+
+    pub(crate) fn ignores_chain_tls(&self) -> bool {
+        self.on_tls_chain == OnTlsChain::Ignore
+    }
+
+    /// The transport for a chain with these settings, or why it cannot be served.
+    pub(crate) fn transport(&self, chain: Option<&Arc<ChainTls>>) -> Result<Transport, &'static str> {
+        match (chain, self.on_tls_chain, &self.own) {
+            (Some(tls), OnTlsChain::Follow, _) => Ok(Transport::Xds(tls.clone())),
+            (Some(_), OnTlsChain::Refuse, _) => {
+                Err("its chain requires TLS; use XdsServer, or set ListenerBuilder::credentials")
+            }
+            (_, _, Own::Nothing) => Err("its chain has no TLS, and Credentials::xds_only has no fallback"),
+            (_, _, Own::Plaintext) => Ok(Transport::Plaintext),
+            (_, _, Own::Tls(config)) => Ok(Transport::Own(config.clone())),
+        }
+    }
+}
+
+impl Own {
+    fn tls(mut config: ServerConfig) -> Self {
+        if config.alpn_protocols.is_empty() {
+            config.alpn_protocols.push(ALPN_H2.into());
+        }
+        Self::Tls(Arc::new(config))
+    }
+}

@@ -1,0 +1,66 @@
+//! Certificate providers and handshakes (gRFCs A29, A65, A87).
+
+mod chain_tls;
+mod client;
+mod credentials;
+mod file_watcher;
+mod material;
+mod principal;
+mod spiffe;
+
+use std::sync::Arc;
+
+use rustls::crypto::CryptoProvider;
+
+pub(crate) use self::chain_tls::{ChainTls, Source};
+pub(crate) use self::client::client_config;
+pub use self::credentials::Credentials;
+pub(crate) use self::credentials::Transport;
+pub(crate) use self::file_watcher::{FileWatcher, WatchedFiles};
+pub use self::material::{Identity, Roots};
+pub(crate) use self::principal::principal_of;
+#[cfg(feature = "cli")]
+pub(crate) use self::spiffe::trust_domain;
+use crate::{Error, ErrorKind, Watch};
+
+/// A source of certificates that a Listener can name, beside the built-in `file_watcher`.
+///
+/// Register one with [`ValidatorBuilder::certificate_provider`](crate::ValidatorBuilder::certificate_provider).
+/// Each handshake uses the newest material. It waits while a watch is pending, and fails while a
+/// watch has failed. A provider may supply only one of the two kinds.
+pub trait CertificateProvider: Send + Sync + 'static {
+    /// The server's certificate and key. `certificate_name` comes from the Listener.
+    fn identity(&self, certificate_name: &str) -> Watch<Identity> {
+        let _ = certificate_name;
+        Watch::failed(error("it supplies no certificate and key"))
+    }
+
+    /// The roots that clients' certificates must lead to.
+    fn roots(&self, certificate_name: &str) -> Watch<Roots> {
+        let _ = certificate_name;
+        Watch::failed(error("it supplies no roots"))
+    }
+}
+
+const ALPN_H2: &[u8] = b"h2";
+
+/// The cryptography to use when the application supplies none.
+pub(crate) fn default_crypto() -> Result<Arc<CryptoProvider>, Error> {
+    #[cfg(feature = "aws-lc")]
+    let built_in = Some(Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
+    #[cfg(not(feature = "aws-lc"))]
+    let built_in = None;
+    CryptoProvider::get_default()
+        .cloned()
+        .or(built_in)
+        .ok_or_else(|| error("TLS needs the `aws-lc` feature of xds-listener, or ValidatorBuilder::crypto_provider"))
+}
+
+fn error(message: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Certificate, message)
+}
+
+/// The newest material of a watch, once it has any.
+async fn newest<T: Clone>(watch: &Watch<T>) -> Result<T, Error> {
+    watch.settled().await.unwrap_or_else(|| Err(error("it stopped before it supplied anything")))
+}

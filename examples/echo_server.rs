@@ -4,6 +4,7 @@
 mod echo;
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use clap::Parser;
 use tokio::signal::unix::{SignalKind, signal};
 use tonic::transport::server::TcpIncoming;
 use xds_listener::{
-    Admin, AdsClient, BindOptions, Bootstrap, Credentials, Validator, XdsClient, XdsListener, XdsServer,
+    Admin, AdsClient, BindOptions, Bootstrap, Credentials, FileClient, Validator, XdsClient, XdsListener, XdsServer,
 };
 
 #[derive(Parser)]
@@ -35,6 +36,9 @@ struct Args {
     /// Apply changes of routes and RBAC to open connections, with no drain.
     #[arg(long)]
     policy_in_place: bool,
+    /// Serve from this resource file, with no control plane. May be repeated.
+    #[arg(long, value_name = "FILE")]
+    config: Vec<PathBuf>,
     /// Accept the tls_inspector listener filter.
     #[arg(long)]
     tls_inspector: bool,
@@ -54,10 +58,7 @@ async fn main() -> ExitCode {
 
 async fn run(args: Args) -> Result<(), Box<dyn std::error::Error>> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let validator = Validator::builder().tls_inspector(args.tls_inspector);
-    let ads = AdsClient::builder(Bootstrap::from_env()?).validator(validator).build()?;
-    let (client, admin): (Arc<dyn XdsClient>, _) = (Arc::new(ads.clone()), Admin::new().client(ads));
-
+    let (client, admin) = source(&args)?;
     let listener = XdsListener::builder()
         .drain_grace(Duration::from_secs(args.drain_grace))
         .drain_spread(Duration::from_secs(args.drain_spread))
@@ -79,4 +80,18 @@ async fn run(args: Args) -> Result<(), Box<dyn std::error::Error>> {
         .add_service(echo::EchoServer::default())
         .serve_with_shutdown(listener, stop)
         .await?)
+}
+
+fn source(args: &Args) -> Result<(Arc<dyn XdsClient>, Admin), xds_listener::Error> {
+    let mut validator = Validator::builder().tls_inspector(args.tls_inspector);
+    if args.config.is_empty() {
+        let client = AdsClient::builder(Bootstrap::from_env()?).validator(validator).build()?;
+        return Ok((Arc::new(client.clone()), Admin::new().client(client)));
+    }
+    // With files, a bootstrap is needed only for its certificate providers.
+    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+    if is_set("GRPC_XDS_BOOTSTRAP") || is_set("GRPC_XDS_BOOTSTRAP_CONFIG") {
+        validator = validator.bootstrap(&Bootstrap::from_env()?);
+    }
+    Ok((Arc::new(FileClient::new(&args.config, validator.build())?), Admin::new()))
 }

@@ -18,12 +18,17 @@ pub mod testing;
 mod text;
 mod throttle;
 mod tls;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod tooling;
 mod watch;
 
 pub use crate::bootstrap::Bootstrap;
 pub use crate::chain::MatchStep;
 pub use crate::client::XdsClient;
 pub use crate::client::ads::{AdsClient, AdsClientBuilder, ClientStats, ControlPlaneStats, ResourceCount};
+#[cfg(feature = "file")]
+pub use crate::client::file::FileClient;
 pub use crate::error::{Error, ErrorKind};
 pub use crate::limits::Limit;
 pub use crate::listener::{

@@ -87,6 +87,25 @@ impl Resource {
         &self.0.bytes
     }
 
+    /// What ADS would reject before looking inside: a type that is no resource, or no name.
+    #[cfg(feature = "file")]
+    pub(crate) fn check_identity(&self) -> Result<(), Error> {
+        const OTHER_TYPES: [&str; 6] = [
+            "envoy.config.cluster.v3.Cluster",
+            "envoy.config.core.v3.TypedExtensionConfig",
+            "envoy.config.endpoint.v3.ClusterLoadAssignment",
+            "envoy.config.route.v3.ScopedRouteConfiguration",
+            "envoy.extensions.transport_sockets.tls.v3.Secret",
+            "envoy.service.runtime.v3.Runtime",
+        ];
+        let cause = match pb::type_name(self.type_url()) {
+            pb::LISTENER | pb::ROUTES if self.name().is_empty() => "it has no name".into(),
+            name if [pb::LISTENER, pb::ROUTES].contains(&name) || OTHER_TYPES.contains(&name) => return Ok(()),
+            name => format!("{name:?} is not an xDS resource type"),
+        };
+        Err(Error::new(ErrorKind::InvalidResource, cause))
+    }
+
     pub(crate) fn to_any(&self) -> pb::Any {
         pb::Any { type_url: self.type_url().into(), value: self.bytes().into() }
     }

@@ -19,8 +19,6 @@ pub(crate) use self::credentials::Transport;
 pub(crate) use self::file_watcher::{FileWatcher, WatchedFiles};
 pub use self::material::{Identity, Roots};
 pub(crate) use self::principal::principal_of;
-#[cfg(feature = "cli")]
-pub(crate) use self::spiffe::trust_domain;
 use crate::{Error, ErrorKind, Watch};
 
 /// A source of certificates that a Listener can name, beside the built-in `file_watcher`.

@@ -12,7 +12,7 @@ const MAX_ID_BYTES: usize = 2048;
 const MAX_DOMAIN_BYTES: usize = 255;
 
 /// The trust domain of a workload's SPIFFE ID, if the ID is well formed.
-pub(crate) fn trust_domain(id: &str) -> Option<&str> {
+pub(super) fn trust_domain(id: &str) -> Option<&str> {
     let (domain, path) = id.strip_prefix("spiffe://")?.split_once('/')?;
     let is_segment = |segment: &str| !matches!(segment, "" | "." | "..") && segment.bytes().all(is_name_byte);
     (id.len() <= MAX_ID_BYTES && is_domain(domain) && path.split('/').all(is_segment)).then_some(domain)

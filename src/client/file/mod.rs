@@ -1,1 +1,217 @@
+//! Resources from files, for a server with no control plane.
 
+mod document;
+mod from_json;
+mod schema;
+#[cfg(feature = "cli")]
+pub(crate) mod to_json;
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::resource::pb;
+use crate::{
+    Error, ErrorKind, Limit, Listener, Resource, RouteConfiguration, Validator, Watch, WatchSender, XdsClient, text,
+};
+
+/// A change is read once the files have stood still for this long, so a save in progress is not.
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+
+impl Resource {
+    /// Reads resources in proto JSON or YAML: one resource, a list, several YAML documents, a
+    /// `resources:` wrapper or a CSDS dump. Each needs its `@type`.
+    ///
+    /// A misspelt field is an error with its path. An `Any` of an unknown type keeps only its type,
+    /// which is all that validation looks at.
+    pub fn parse(text: &str) -> Result<Vec<Self>, Error> {
+        parse(text, &Validator::default())
+    }
+
+    /// Like [`parse`](Self::parse), from a file in UTF-8, or in UTF-16 with a byte-order mark.
+    pub fn read_file(path: impl AsRef<Path>) -> Result<Vec<Self>, Error> {
+        read_file(path.as_ref(), &Validator::default())
+    }
+}
+
+fn parse(text: &str, validator: &Validator) -> Result<Vec<Resource>, Error> {
+    document::resources(text, validator.budget(Limit::YamlNodes)).map_err(|cause| Error::new(ErrorKind::File, cause))
+}
+
+fn read_file(path: &Path, validator: &Validator) -> Result<Vec<Resource>, Error> {
+    parse(&text::read_file(path, validator.budget(Limit::FileBytes))?, validator).map_err(|e| e.about(path.display()))
+}
+
+/// An [`XdsClient`] that serves the resources in some files, and reloads them when they change.
+///
+/// Each socket gets the Listener whose *address* is its own, whatever that Listener's name. A save
+/// that cannot be read, or that has an invalid resource, changes nothing. See [`Resource::parse`]
+/// for the formats. Clones share one thread, which ends with the last of them.
+#[derive(Clone, Debug)]
+pub struct FileClient {
+    shared: Arc<Shared>,
+    _running: mpsc::Sender<()>,
+}
+
+#[derive(Debug)]
+struct Shared {
+    paths: Vec<PathBuf>,
+    validator: Validator,
+    state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    content: Content,
+    version: u64,
+    /// Why the files as they stand are not in use.
+    problem: Option<Error>,
+    listeners: HashMap<SocketAddr, WatchSender<Listener>>,
+    routes: HashMap<String, WatchSender<RouteConfiguration>>,
+}
+
+#[derive(Debug, Default)]
+struct Content {
+    listeners: BTreeMap<String, Listener>,
+    routes: BTreeMap<String, RouteConfiguration>,
+}
+
+impl FileClient {
+    /// Reads the files, and fails if one is unreadable or has an invalid resource.
+    ///
+    /// Versions count from `1`, and rise with each successful reload.
+    pub fn new(paths: impl IntoIterator<Item = impl Into<PathBuf>>, validator: Validator) -> Result<Self, Error> {
+        let shared =
+            Arc::new(Shared { paths: paths.into_iter().map(Into::into).collect(), validator, state: Mutex::default() });
+        let read_at = shared.fingerprint();
+        let content = shared.load()?;
+        *shared.state.lock() = State { content, version: 1, ..State::default() };
+        let ((running, stopped), theirs) = (mpsc::channel(), shared.clone());
+        let thread =
+            std::thread::Builder::new().name("xds-files".into()).spawn(move || theirs.follow(read_at, &stopped));
+        thread.map_err(|cause| Error::new(ErrorKind::File, format_args!("cannot watch the files: {cause}")))?;
+        Ok(Self { shared, _running: running })
+    }
+}
+
+impl XdsClient for FileClient {
+    fn listener_name(&self, bound: SocketAddr) -> Result<String, Error> {
+        Ok(bound.to_string())
+    }
+
+    fn watch_listener(&self, name: &str) -> Watch<Listener> {
+        let Ok(bound) = name.parse() else {
+            return Watch::failed(Error::new(ErrorKind::NotFound, "a FileClient names Listeners by their address"));
+        };
+        let state = &mut *self.shared.state.lock();
+        let sender = state.listeners.entry(bound).or_default().clone();
+        state.publish_listener(bound, &sender);
+        sender.subscribe()
+    }
+
+    fn watch_routes(&self, name: &str) -> Watch<RouteConfiguration> {
+        let state = &mut *self.shared.state.lock();
+        let sender = state.routes.entry(name.into()).or_default().clone();
+        state.publish_routes(name, &sender);
+        sender.subscribe()
+    }
+
+    fn source_of(&self, _: &str) -> Option<String> {
+        Some(format!("the files {:?}", self.shared.paths))
+    }
+}
+
+/// For each file its inode, size and times, or `None` if it is missing.
+type Fingerprint = Vec<Option<(u64, u64, [i64; 4])>>;
+
+impl Shared {
+    fn follow(&self, mut read_at: Fingerprint, stopped: &mpsc::Receiver<()>) {
+        let mut seen = read_at.clone();
+        while stopped.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+            let before = std::mem::replace(&mut seen, self.fingerprint());
+            if seen == before && seen != read_at {
+                let loaded = self.load();
+                if self.fingerprint() == seen {
+                    read_at.clone_from(&seen);
+                    self.state.lock().update(loaded);
+                }
+            }
+        }
+    }
+
+    fn fingerprint(&self) -> Fingerprint {
+        let of = |m: std::fs::Metadata| (m.ino(), m.len(), [m.mtime(), m.mtime_nsec(), m.ctime(), m.ctime_nsec()]);
+        self.paths.iter().map(|path| std::fs::metadata(path).ok().map(of)).collect()
+    }
+
+    fn load(&self) -> Result<Content, Error> {
+        let mut content = Content::default();
+        for path in &self.paths {
+            for resource in read_file(path, &self.validator)? {
+                let (name, bytes) = (resource.name(), resource.bytes());
+                let mut add = || {
+                    resource.check_identity()?;
+                    let is_repeated = match pb::type_name(resource.type_url()) {
+                        pb::LISTENER => {
+                            content.listeners.insert(name.into(), self.validator.listener(bytes)?).is_some()
+                        }
+                        pb::ROUTES => content.routes.insert(name.into(), self.validator.routes(bytes)?).is_some(),
+                        _ => false,
+                    };
+                    if is_repeated { Err(Error::new(ErrorKind::InvalidResource, "it is given twice")) } else { Ok(()) }
+                };
+                add().map_err(|error| error.about(format_args!("{}: {name:?}", path.display())))?;
+            }
+        }
+        Ok(content)
+    }
+}
+
+impl State {
+    fn update(&mut self, loaded: Result<Content, Error>) {
+        self.problem = loaded.map(|content| self.content = content).err();
+        self.version += u64::from(self.problem.is_none());
+        match &self.problem {
+            Some(error) => tracing::warn!(%error, "the resource files are unusable; the last good ones stay in use"),
+            None => tracing::info!(version = self.version, "reloaded the resource files"),
+        }
+        self.listeners.retain(|_, sender| sender.is_watched());
+        self.routes.retain(|_, sender| sender.is_watched());
+        // Routes first, so that a Listener finds the ones that were saved with it.
+        self.routes.iter().for_each(|(name, sender)| self.publish_routes(name, sender));
+        self.listeners.iter().for_each(|(bound, sender)| self.publish_listener(*bound, sender));
+    }
+
+    fn publish_listener(&self, bound: SocketAddr, sender: &WatchSender<Listener>) {
+        let all = self.content.listeners.values();
+        let for_this_socket: Vec<_> = all.clone().filter(|listener| listener.check_address(bound).is_ok()).collect();
+        let found = match for_this_socket[..] {
+            [only] => Ok(only.clone().with_version(&self.version.to_string())),
+            [] => Err(all.filter(|listener| listener.parts.address.is_some()).find_map(|listener| {
+                listener.check_address(bound).err().map(|error| error.about(format_args!("{:?}", listener.name())))
+            })),
+            _ => Err(Some(Error::new(ErrorKind::InvalidResource, "several Listeners have this address"))),
+        };
+        self.publish(found, sender);
+    }
+
+    fn publish_routes(&self, name: &str, sender: &WatchSender<RouteConfiguration>) {
+        let found = self.content.routes.get(name).map(|routes| routes.clone().with_version(&self.version.to_string()));
+        self.publish(found.ok_or(None), sender);
+    }
+
+    fn publish<T>(&self, found: Result<T, Option<Error>>, sender: &WatchSender<T>) {
+        sender.set(match found {
+            Ok(resource) => crate::WatchState::Ready { resource, ambient_error: self.problem.clone() },
+            Err(why) => {
+                crate::WatchState::Failed(why.unwrap_or_else(|| Error::new(ErrorKind::NotFound, "no file has it")))
+            }
+        });
+    }
+}

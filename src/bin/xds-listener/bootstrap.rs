@@ -1,0 +1,270 @@
+//! `bootstrap`: a bootstrap whose node describes the workload.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use serde_json::{Map, Value, json};
+use xds_listener::{Bootstrap, tooling};
+
+use crate::Result;
+use crate::output::{self, complain};
+use crate::workload::{self, Workload};
+
+/// Prints a bootstrap whose node describes the workload, for a server with no agent to write one
+///
+/// Where sources disagree, the later of these wins: --image-config, --docker-inspect, --cni-result,
+/// --labels and --annotations, then the flags that give a value.
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  xds-listener bootstrap --server istiod.istio-system.svc:15010 --preset istio --channel-creds insecure \\\n    \
+    --name \"$POD_NAME\" --namespace shop --ip \"$POD_IP\" --labels /etc/podinfo/labels"
+)]
+pub(crate) struct Args {
+    /// The control plane, as HOST:PORT, dns:///HOST:PORT or unix:///PATH
+    #[arg(long, value_name = "URI")]
+    server: String,
+    /// Shape the node and the Listener's name for this control plane
+    #[arg(long)]
+    preset: Option<Preset>,
+    /// [default: google_default for --preset google, insecure for a Unix socket or loopback, else tls]
+    #[arg(long, value_name = "TYPE", value_parser = ["insecure", "tls", "google_default"])]
+    channel_creds: Option<String>,
+    /// The roots to verify the control plane with [default: the system's]
+    #[arg(long, value_name = "FILE")]
+    server_ca: Option<String>,
+    /// The folder of the mesh certificates [default: where the preset's mesh puts them]
+    #[arg(long, value_name = "FOLDER")]
+    cert_dir: Option<String>,
+    /// The address that the server binds, to check against the container's
+    #[arg(long, value_name = "IP:PORT")]
+    listen: Option<SocketAddr>,
+
+    /// A downward API file of the pod's labels
+    #[arg(long, value_name = "FILE", help_heading = "Sources")]
+    labels: Option<PathBuf>,
+    /// A downward API file of the pod's annotations
+    #[arg(long, value_name = "FILE", help_heading = "Sources")]
+    annotations: Option<PathBuf>,
+    /// An OCI image configuration, or the output of `docker image inspect`
+    #[arg(long, value_name = "FILE", help_heading = "Sources")]
+    image_config: Option<PathBuf>,
+    /// The output of `docker inspect` for the container or its pod's sandbox
+    #[arg(long, value_name = "FILE", help_heading = "Sources")]
+    docker_inspect: Option<PathBuf>,
+    /// A CNI result, or libcni's cache file
+    #[arg(long, value_name = "FILE", help_heading = "Sources")]
+    cni_result: Option<PathBuf>,
+
+    /// Pass this annotation on. No other is, since they may hold secrets. May be repeated
+    #[arg(long, value_name = "KEY", help_heading = "Node")]
+    annotation: Vec<String>,
+    /// A label. May be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair, help_heading = "Node")]
+    label: Vec<(String, String)>,
+    /// A string in the node's metadata, such as CLUSTER_ID=east. May be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair, help_heading = "Node")]
+    metadata: Vec<(String, String)>,
+    /// The workload's addresses, the primary one first
+    #[arg(long, value_delimiter = ',', help_heading = "Node")]
+    ip: Vec<IpAddr>,
+    /// The pod's or container's name
+    #[arg(long, help_heading = "Node")]
+    name: Option<String>,
+    /// The pod's namespace
+    #[arg(long, help_heading = "Node")]
+    namespace: Option<String>,
+    /// The pod's service account
+    #[arg(long, value_name = "NAME", help_heading = "Node")]
+    service_account: Option<String>,
+    /// The node's whole id [default: as the preset requires, else the name]
+    #[arg(long, value_name = "ID", help_heading = "Node")]
+    node_id: Option<String>,
+    /// The node's cluster
+    #[arg(long, help_heading = "Node")]
+    cluster: Option<String>,
+    /// The node's zone
+    #[arg(long, help_heading = "Node")]
+    zone: Option<String>,
+    /// For --preset istio: the cluster's DNS domain
+    #[arg(long, value_name = "DOMAIN", default_value = "cluster.local", help_heading = "Node")]
+    cluster_domain: String,
+    /// For --preset google: the project's number
+    #[arg(long, value_name = "NUMBER", help_heading = "Node")]
+    project_number: Option<u64>,
+    /// For --preset google: the VPC network, or mesh:NAME
+    #[arg(long, value_name = "NAME", default_value = "default", help_heading = "Node")]
+    network: String,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Preset {
+    Istio,
+    Google,
+}
+
+fn parse_pair(text: &str) -> Result<(String, String)> {
+    let (key, value) = text.split_once('=').filter(|pair| !pair.0.is_empty()).ok_or("write it as KEY=VALUE")?;
+    Ok((key.into(), value.into()))
+}
+
+pub(crate) fn run(args: &Args) -> Result<ExitCode> {
+    let mut workload = gather(args)?;
+    for missing in args.annotation.iter().filter(|key| !workload.annotations.contains_key(*key)) {
+        complain("warning", &format!("no source has the annotation {missing:?}"));
+    }
+    workload.annotations.retain(|key, _| args.annotation.contains(key));
+    args.listen.iter().flat_map(|listen| workload.doubts_about(*listen)).for_each(|doubt| complain("warning", &doubt));
+
+    let mut node = json!({"id": node_id(args, &workload)?, "metadata": metadata(args, workload)});
+    args.cluster.iter().for_each(|cluster| node["cluster"] = json!(cluster));
+    args.zone.iter().for_each(|zone| node["locality"] = json!({"zone": zone}));
+    let template =
+        if args.preset == Some(Preset::Istio) { "xds.istio.io/grpc/lds/inbound/%s" } else { crate::copy::TEMPLATE };
+    let mut bootstrap = json!({
+        "xds_servers": [{"server_uri": args.server, "channel_creds": [{"type": "insecure"}], "server_features": ["xds_v3"]}],
+        "node": node,
+        "server_listener_resource_name_template": template,
+    });
+    providers(args).into_iter().for_each(|providers| bootstrap["certificate_providers"] = providers);
+    // Checked before the credentials go in: this build may lack those that the server's has.
+    Bootstrap::from_json(&bootstrap.to_string())?;
+    bootstrap["xds_servers"][0]["channel_creds"][0] = credentials(args)?;
+    output::print_json(&bootstrap)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn gather(args: &Args) -> Result<Workload> {
+    type Reader = fn(&str) -> std::result::Result<Workload, String>;
+    let sources: [(_, Reader); 5] = [
+        (&args.image_config, workload::image_config),
+        (&args.docker_inspect, workload::docker_inspect),
+        (&args.cni_result, workload::cni_result),
+        (&args.labels, |text| Ok(Workload { labels: workload::downward_map(text)?, ..Workload::default() })),
+        (&args.annotations, |text| Ok(Workload { annotations: workload::downward_map(text)?, ..Workload::default() })),
+    ];
+    let mut workload = Workload::default();
+    for (path, read) in sources {
+        if let Some(path) = path {
+            workload.overlay(read(&tooling::read_text(path)?).map_err(|cause| format!("{}: {cause}", path.display()))?);
+        }
+    }
+    workload.overlay(Workload {
+        name: args.name.clone(),
+        namespace: args.namespace.clone(),
+        labels: args.label.iter().cloned().collect(),
+        addresses: args.ip.clone(),
+        ..Workload::default()
+    });
+    Ok(workload)
+}
+
+fn node_id(args: &Args, workload: &Workload) -> Result<String> {
+    let needs = |what: &str, flag: &str| format!("this preset needs the {what}, and no source has it; give {flag}");
+    Ok(match (&args.node_id, args.preset) {
+        (Some(id), _) => id.clone(),
+        (None, Some(Preset::Istio)) => {
+            let ip = workload.addresses.first().ok_or_else(|| needs("pod's address", "--ip"))?;
+            let name = workload.name.as_ref().ok_or_else(|| needs("pod's name", "--name"))?;
+            let namespace = workload.namespace.as_ref().ok_or_else(|| needs("namespace", "--namespace"))?;
+            let id = format!("sidecar~{ip}~{name}.{namespace}~{namespace}.svc.{}", args.cluster_domain);
+            Some(id)
+                .filter(|id| id.split('~').count() == 4)
+                .ok_or("Istio splits the id at ~, so no name may hold one")?
+        }
+        (None, Some(Preset::Google)) => {
+            let project = args.project_number.ok_or_else(|| needs("project's number", "--project-number"))?;
+            format!("projects/{project}/networks/{}/nodes/{}", args.network, uuid())
+        }
+        (None, None) => match (&workload.name, &workload.namespace) {
+            (Some(name), Some(namespace)) => format!("{name}.{namespace}"),
+            (name, _) => name.clone().unwrap_or_else(uuid),
+        },
+    })
+}
+
+fn metadata(args: &Args, mut workload: Workload) -> Map<String, Value> {
+    let mut metadata = Map::new();
+    let build = workload.build();
+    let addresses: Vec<_> = workload.addresses.iter().map(ToString::to_string).collect();
+    match args.preset {
+        Some(Preset::Istio) => {
+            workload.labels.remove("pod-template-hash");
+            metadata.insert("GENERATOR".into(), "grpc".into());
+            metadata.insert("CLUSTER_ID".into(), "Kubernetes".into());
+        }
+        // An EndpointPolicy selects by top-level strings.
+        Some(Preset::Google) => {
+            metadata.extend(std::mem::take(&mut workload.labels).into_iter().map(|(key, value)| (key, value.into())));
+            metadata.extend(addresses.first().map(|ip| ("INSTANCE_IP".into(), json!(ip))));
+        }
+        None => {}
+    }
+    let facts = [
+        ("NAME", json!(workload.name)),
+        ("NAMESPACE", json!(workload.namespace)),
+        ("SERVICE_ACCOUNT", json!(args.service_account)),
+        ("INSTANCE_IPS", json!(addresses.join(","))),
+        ("LABELS", json!(workload.labels)),
+        ("ANNOTATIONS", json!(workload.annotations)),
+        ("BUILD", json!(build)),
+    ];
+    let known = facts.into_iter().filter(|(_, value)| ![Value::Null, json!(""), json!({})].contains(value));
+    metadata.extend(known.map(|(key, value)| (key.into(), value)));
+    metadata.extend(args.metadata.iter().map(|(key, value)| (key.clone(), json!(value))));
+    metadata
+}
+
+/// Plaintext is the default only where it cannot leave the machine.
+fn credentials(args: &Args) -> Result<Value> {
+    let address = args.server.trim_start_matches("dns:///");
+    let is_local = address.starts_with("unix:")
+        || address.starts_with("localhost:")
+        || address.parse().is_ok_and(|address: SocketAddr| address.ip().is_loopback());
+    let kind = match (args.channel_creds.as_deref(), args.preset) {
+        (Some(kind), _) => kind,
+        (None, _) if args.server_ca.is_some() => "tls",
+        (None, Some(Preset::Google)) => "google_default",
+        (None, _) if is_local => "insecure",
+        (None, _) => "tls",
+    };
+    match &args.server_ca {
+        None => Ok(json!({"type": kind})),
+        Some(roots) if kind == "tls" => Ok(json!({"type": kind, "config": {"ca_certificate_file": roots}})),
+        Some(_) => Err(format!("--server-ca has no effect on {kind} credentials").into()),
+    }
+}
+
+fn providers(args: &Args) -> Option<Value> {
+    let (instance, folder, [chain, key, roots], interval) = match args.preset {
+        Some(Preset::Istio) => {
+            ("default", Some("/var/lib/istio/data"), ["cert-chain.pem", "key.pem", "root-cert.pem"], "900s")
+        }
+        Some(Preset::Google) => (
+            "google_cloud_private_spiffe",
+            Some("/var/run/secrets/workload-spiffe-credentials"),
+            ["certificates.pem", "private_key.pem", "ca_certificates.pem"],
+            "600s",
+        ),
+        // As in a Kubernetes TLS Secret.
+        None => ("default", None, ["tls.crt", "tls.key", "ca.crt"], "600s"),
+    };
+    let folder = Path::new(args.cert_dir.as_deref().or(folder)?);
+    Some(json!({instance: {"plugin_name": "file_watcher", "config": {
+        "certificate_file": folder.join(chain),
+        "private_key_file": folder.join(key),
+        "ca_certificate_file": folder.join(roots),
+        "refresh_interval": interval,
+    }}}))
+}
+
+/// Version 4. It has to be unique, not secret.
+fn uuid() -> String {
+    let (version, variant) = (0x4000 | fastrand::u16(..0x1000), 0x8000 | fastrand::u16(..0x4000));
+    format!(
+        "{:08x}-{:04x}-{version:04x}-{variant:04x}-{:012x}",
+        fastrand::u32(..),
+        fastrand::u16(..),
+        fastrand::u64(..1 << 48)
+    )
+}

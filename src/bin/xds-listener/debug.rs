@@ -1,0 +1,173 @@
+//! `debug`: runs a command against a local copy of a server's configuration.
+
+use std::ffi::OsString;
+use std::io::IsTerminal;
+use std::net::SocketAddr;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::ExitCode;
+use std::task::Poll;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
+use tokio::signal::unix::{self, SignalKind};
+use xds_listener::Resource;
+use xds_listener::testing::{Authority, ControlPlane};
+
+use crate::copy::{self, Changes, Copy};
+use crate::output::{self, complain};
+use crate::{Result, csds};
+
+/// What a shell gives when it cannot run a command.
+const NOT_RUN: u8 = 127;
+
+/// Runs a command against a local copy of a live server's configuration
+///
+/// The copy has no node identity, an address on this machine and throwaway certificates. A control
+/// plane on loopback serves it until COMMAND ends or, with no COMMAND, until a signal. The live
+/// server is only read.
+///
+/// COMMAND gets GRPC_XDS_BOOTSTRAP, XDS_DEBUG_LISTEN (the address to bind) and XDS_DEBUG_DIR, which
+/// holds ca.pem and, for the Nth --principal, client-N.pem and client-N.key.
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  xds-listener debug 127.0.0.1:50052 --listen 127.0.0.1:6000 \\\n    \
+    --principal spiffe://cluster.local/ns/shop/sa/frontend -- ./server --listen 127.0.0.1:6000")]
+pub(crate) struct Args {
+    /// The server's plaintext admin port, or a file of resources or a CSDS dump
+    #[arg(value_name = "ADDRESS-or-FILE")]
+    source: String,
+    /// The address that the copy is for [default: 127.0.0.1 and the original port]
+    #[arg(long, value_name = "IP:PORT")]
+    listen: Option<SocketAddr>,
+    /// Remove TLS from every chain
+    #[arg(long)]
+    plaintext: bool,
+    /// Remove every RBAC filter and override
+    #[arg(long)]
+    no_rbac: bool,
+    /// Write a client certificate for this identity. May be repeated
+    #[arg(long, value_name = "URI", conflicts_with_all = ["plaintext", "output"])]
+    principal: Vec<String>,
+    /// Print the copy instead of serving it
+    #[arg(short, long, value_name = "FORMAT", value_parser = ["yaml", "json"], conflicts_with = "command")]
+    output: Option<String>,
+    /// The server to run
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+pub(crate) async fn run(args: &Args) -> Result<ExitCode> {
+    if let Some(name) = args.principal.iter().find(|name| !name.is_ascii()) {
+        return Err(format!("--principal {name:?} is not ASCII, as a certificate's names must be").into());
+    }
+    let changes = Changes { listen: args.listen, plaintext: args.plaintext, no_rbac: args.no_rbac };
+    let copy = copy::copy(read(&args.source).await?, &changes)?;
+    copy.warnings.iter().for_each(|warning| complain("warning", warning));
+    match args.output.as_deref() {
+        Some("json") => output::print_json(&copy.document)?,
+        Some(_) => output::print_yaml(&copy.document)?,
+        None => return serve(&copy, args).await,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn read(source: &str) -> Result<Vec<Resource>> {
+    let has_port = source.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+    if Path::new(source).exists() || !(has_port || source.starts_with("unix:")) {
+        return Ok(Resource::read_file(source)?);
+    }
+    let entries = csds::fetch(source).await?.into_iter().flat_map(|client| client.generic_xds_configs);
+    let resources = entries.filter_map(|entry| entry.xds_config).filter(|any| !any.value.is_empty());
+    Ok(resources.map(|any| Resource::from_any(any.type_url, any.value)).collect::<std::result::Result<_, _>>()?)
+}
+
+async fn serve(copy: &Copy, args: &Args) -> Result<ExitCode> {
+    // Before anything exists that a signal would leave behind.
+    let mut signals = Signals::new()?;
+    let plane = ControlPlane::start().await?;
+    Resource::parse(&copy.document.to_string())?.into_iter().for_each(|resource| _ = plane.set(resource));
+    let folder =
+        tempfile::Builder::new().prefix("xds-debug-").permissions(std::fs::Permissions::from_mode(0o700)).tempdir()?;
+    write_files(folder.path(), &plane, copy.address, &args.principal)?;
+    let environment: [(_, OsString); 3] = [
+        ("GRPC_XDS_BOOTSTRAP", folder.path().join("bootstrap.json").into()),
+        ("XDS_DEBUG_LISTEN", copy.address.to_string().into()),
+        ("XDS_DEBUG_DIR", folder.path().into()),
+    ];
+    environment.iter().for_each(|(name, value)| complain("note", &format!("{name}={}", value.display())));
+
+    let Some((program, arguments)) = args.command.split_first() else {
+        complain("note", "serving the copy until a signal");
+        signals.next().await;
+        return Ok(ExitCode::SUCCESS);
+    };
+    let mut command = tokio::process::Command::new(program);
+    let spawned =
+        command.args(arguments).envs(environment).env_remove("GRPC_XDS_BOOTSTRAP_CONFIG").kill_on_drop(true).spawn();
+    let Ok(mut child) =
+        spawned.inspect_err(|cause| complain("error", &format!("cannot run {}: {cause}", program.display())))
+    else {
+        return Ok(ExitCode::from(NOT_RUN));
+    };
+    loop {
+        let signal = tokio::select! {
+            status = child.wait() => {
+                let status = status?;
+                let code = status.code().or(status.signal().map(|signal| 128 + signal));
+                return Ok(code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from));
+            }
+            signal = signals.next() => signal,
+        };
+        // A terminal sends these to the command too, and a second one often means "by force".
+        let has_it_already = [Signal::INT, Signal::QUIT].contains(&signal) && std::io::stdin().is_terminal();
+        if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())).filter(|_| !has_it_already) {
+            let _ = kill_process(pid, signal);
+        }
+    }
+}
+
+fn write_files(folder: &Path, plane: &ControlPlane, address: SocketAddr, principals: &[String]) -> Result<()> {
+    let authority = Authority::new();
+    let write = |name: &str, text: &str| std::fs::write(folder.join(name), text).map(|()| folder.join(name));
+    let ip = address.ip().to_string();
+    let server = authority.issue(&["localhost", "127.0.0.1", "::1", &ip]);
+    let files = json!({
+        "certificate_file": write("server.pem", server.pem())?.to_string_lossy(),
+        "private_key_file": write("server.key", server.key_pem())?.to_string_lossy(),
+        "ca_certificate_file": write("ca.pem", authority.pem())?.to_string_lossy(),
+    });
+    for (number, principal) in (1..).zip(principals) {
+        let client = authority.issue(&[principal]);
+        write(&format!("client-{number}.pem"), client.pem())?;
+        write(&format!("client-{number}.key"), client.key_pem())?;
+    }
+    let bootstrap = json!({
+        "xds_servers": [{"server_uri": plane.server_uri(), "channel_creds": [{"type": "insecure"}], "server_features": ["xds_v3"]}],
+        "node": {"id": "xds-listener-debug"},
+        "certificate_providers": {(copy::PROVIDER): {"plugin_name": "file_watcher", "config": files}},
+        "server_listener_resource_name_template": copy::TEMPLATE,
+    });
+    write("bootstrap.json", &format!("{bootstrap:#}\n"))?;
+    Ok(())
+}
+
+struct Signals(Vec<(Signal, unix::Signal)>);
+
+impl Signals {
+    fn new() -> std::io::Result<Self> {
+        let caught = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT, Signal::USR1, Signal::USR2];
+        let streams =
+            caught.into_iter().map(|signal| Ok((signal, unix::signal(SignalKind::from_raw(signal.as_raw()))?)));
+        streams.collect::<std::io::Result<_>>().map(Self)
+    }
+
+    async fn next(&mut self) -> Signal {
+        std::future::poll_fn(|cx| {
+            let arrived =
+                self.0.iter_mut().find_map(|(signal, stream)| stream.poll_recv(cx).is_ready().then_some(*signal));
+            arrived.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+}

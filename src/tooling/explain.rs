@@ -1,0 +1,216 @@
+//! Follows one imagined call through the very table and policy that a server uses.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use http::{HeaderMap, Method, Uri};
+use serde::Serialize;
+
+use super::canonical_name;
+use crate::chain::eliminate;
+use crate::peer::{Addresses, Hello, Peer, Principal};
+use crate::policy::{
+    self, Caller, HttpSettings, Observer, Policy, Rejection, Request, Route, RouteSource, VirtualHost,
+};
+use crate::{Error, ErrorKind, FilterChain, Listener, RouteConfiguration};
+
+/// A connection, and one RPC on it.
+#[derive(Debug)]
+pub struct Probe {
+    /// The client's address.
+    pub from: SocketAddr,
+    /// The server's address.
+    pub to: SocketAddr,
+    /// The authority and the path.
+    pub uri: Uri,
+    /// The request's headers.
+    pub headers: HeaderMap,
+    /// The URI in a trusted client certificate.
+    pub principal: Option<String>,
+    /// The ClientHello's server name.
+    pub sni: Option<String>,
+    /// The ClientHello's protocols. Empty means `h2`.
+    pub alpn: Vec<String>,
+}
+
+/// What would happen, and why.
+#[derive(Debug, Serialize)]
+pub struct Explanation {
+    /// The outcome.
+    pub verdict: Verdict,
+    /// The same in words.
+    pub reason: String,
+    /// The name of the chain that wins.
+    pub chain: Option<String>,
+    /// Every chain's fate.
+    pub chains: Vec<ChainOutcome>,
+    /// The virtual host's name, or its domains if it has none.
+    pub virtual_host: Option<String>,
+    /// The route's name, or its position if it has none.
+    pub route: Option<String>,
+    /// The RBAC filters that were asked, in order.
+    pub filters: Vec<FilterOutcome>,
+    /// The policy that matched in the last of them.
+    pub policy: Option<String>,
+    /// Whether a `runtime_fraction` took part, so that another call may fare otherwise.
+    pub is_random: bool,
+}
+
+/// The outcome of a call.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    /// It reaches the service.
+    Allowed,
+    /// It fails with `PERMISSION_DENIED`.
+    Denied,
+    /// It fails with `UNAVAILABLE`.
+    Unavailable,
+    /// The connection is closed.
+    Closed,
+}
+
+/// One chain's fate.
+#[derive(Debug, Serialize)]
+pub struct ChainOutcome {
+    /// Its place in the Listener.
+    pub field: String,
+    /// Its name.
+    pub name: String,
+    /// Whether it wins.
+    pub wins: bool,
+    /// The field of `filter_chain_match` at which it lost.
+    pub lost_at: Option<String>,
+}
+
+/// One RBAC filter's decision.
+#[derive(Debug, Serialize)]
+pub struct FilterOutcome {
+    /// The filter's name.
+    pub filter: String,
+    /// `ALLOW` or `DENY`.
+    pub action: &'static str,
+    /// The policy that matched.
+    pub policy: Option<String>,
+    /// Whether it let the RPC through.
+    pub allowed: bool,
+}
+
+impl Explanation {
+    /// The connection never gets as far as a chain.
+    pub fn closed(reason: String) -> Self {
+        Self {
+            verdict: Verdict::Closed,
+            reason,
+            chain: None,
+            chains: Vec::new(),
+            virtual_host: None,
+            route: None,
+            filters: Vec::new(),
+            policy: None,
+            is_random: false,
+        }
+    }
+}
+
+/// Explains a call to a server that takes its TLS settings from `listener`, with plaintext as the fallback.
+pub fn explain(listener: &Listener, routes: &[RouteConfiguration], probe: &Probe) -> Explanation {
+    let addresses = Addresses { local: probe.to, remote: probe.from };
+    let inspects = listener.parts.inspection.is_some();
+    let speaks_tls = probe.principal.is_some() || probe.sni.is_some() || !probe.alpn.is_empty();
+    let protocols = if probe.alpn.is_empty() { vec!["h2".to_owned()] } else { probe.alpn.clone() };
+    let offers_h2 = protocols.iter().any(|protocol| protocol == "h2");
+    let hello = (inspects && speaks_tls)
+        .then(|| Hello { server_name: probe.sni.as_deref().map(str::to_ascii_lowercase), protocols });
+
+    let winner = listener.pick(&addresses, hello.as_ref());
+    let mut result = Explanation::closed(String::new());
+    let lost_at = eliminate(&listener.parts.matchers, &addresses, hello.as_ref());
+    result.chains.extend(listener.chains().enumerate().map(|(index, chain)| ChainOutcome {
+        field: if index < lost_at.len() { format!("filter_chains[{index}]") } else { "default_filter_chain".into() },
+        name: chain.name().into(),
+        wins: winner.is_ok_and(|winner| std::ptr::eq(winner, chain)),
+        lost_at: lost_at.get(index).copied().flatten().map(|step| step.to_string()),
+    }));
+    let chain = match winner {
+        Ok(chain) => chain,
+        Err(miss) => return Explanation { reason: miss.to_string(), ..result },
+    };
+    result.chain = Some(chain.name().into());
+
+    // A client that was not described uses TLS if the chain does, unless that is how the chain was chosen.
+    let principal = match handshake(chain, speaks_tls || (chain.has_tls() && !inspects), offers_h2, probe) {
+        Ok(principal) => principal,
+        Err(reason) => return Explanation { reason: reason.into(), ..result },
+    };
+    let caller = Caller::new(Peer {
+        addresses,
+        server_name: hello.and_then(|hello| hello.server_name).unwrap_or_default(),
+        principal,
+    });
+    let policy = policy(&chain.http, routes);
+    let decision = policy.decide(&Request::new(&Method::POST, &probe.uri, &probe.headers, 0), &caller, &mut result);
+    (result.verdict, result.reason) = match (decision, &policy.table) {
+        (_, Err(error)) => (Verdict::Unavailable, error.to_string()),
+        (Ok(()), _) => (Verdict::Allowed, "the RPC reaches the service".into()),
+        (Err(Rejection::Denied), _) => (Verdict::Denied, Rejection::Denied.describe().into()),
+        (Err(rejection), _) => (Verdict::Unavailable, rejection.describe().into()),
+    };
+    result
+}
+
+fn handshake(
+    chain: &FilterChain,
+    uses_tls: bool,
+    offers_h2: bool,
+    probe: &Probe,
+) -> Result<Option<Principal>, &'static str> {
+    let tls = match (&chain.tls, uses_tls) {
+        (None, false) => return Ok(None),
+        (None, true) => return Err("the client uses TLS, but the chain is plaintext"),
+        (Some(_), false) => return Err("the client is plaintext, but the chain uses TLS"),
+        (Some(_), true) if !offers_h2 => return Err("the client does not offer h2"),
+        (Some(tls), true) => tls,
+    };
+    match probe.principal.clone().filter(|_| tls.roots.is_some()) {
+        Some(name) => Ok(Some(Principal { names: vec![name], spiffe_id: None })),
+        None if tls.requires_client_certificate => {
+            Err("the chain requires a client certificate, and no principal is given")
+        }
+        None => Ok(Some(Principal::anonymous())),
+    }
+}
+
+pub(super) fn policy(settings: &Arc<HttpSettings>, routes: &[RouteConfiguration]) -> Policy {
+    let table = match &settings.routes {
+        RouteSource::Inline(table) => Ok(table.clone()),
+        RouteSource::Rds(name) => {
+            let found = routes.iter().find(|routes| canonical_name(routes.name()) == canonical_name(name));
+            let missing = || Error::new(ErrorKind::NotFound, format!("no valid route configuration {name:?} is given"));
+            found.map(|routes| routes.table.clone()).ok_or_else(missing)
+        }
+    };
+    Policy::new(settings.clone(), table)
+}
+
+impl Observer for Explanation {
+    fn host(&mut self, host: &VirtualHost) {
+        self.virtual_host = Some(if host.name.is_empty() { host.domains.join(", ") } else { host.name.clone() });
+        self.is_random =
+            host.routes.iter().any(|route| route.fraction.is_some_and(|share| (1..1_000_000).contains(&share)));
+    }
+
+    fn route(&mut self, index: usize, route: &Route) {
+        self.route = Some(if route.name.is_empty() { format!("#{index}") } else { route.name.clone() });
+    }
+
+    fn verdict(&mut self, verdict: policy::Verdict<'_>) {
+        self.policy = verdict.matched.map(|name| name.to_string());
+        self.filters.push(FilterOutcome {
+            filter: verdict.filter.to_string(),
+            action: if verdict.rules.allows_on_match { "ALLOW" } else { "DENY" },
+            policy: self.policy.clone(),
+            allowed: verdict.allowed,
+        });
+    }
+}

@@ -1,0 +1,98 @@
+//! What the `xds-listener` binary needs of the library's insides. **Not part of the public API.**
+
+mod explain;
+
+use std::net::SocketAddr;
+use std::path::Path;
+
+use serde_json::Value;
+
+pub use self::explain::{ChainOutcome, Explanation, FilterOutcome, Probe, Verdict, explain};
+use crate::limits::Limits;
+use crate::resource::pb;
+use crate::{Bootstrap, Error, ErrorKind, Limit, Listener, Resource, RouteConfiguration, Validator};
+
+/// A resource that would be accepted.
+#[derive(Debug)]
+pub enum Accepted {
+    /// A Listener.
+    Listener(Listener),
+    /// A route configuration.
+    Routes(RouteConfiguration),
+    /// Of a type that a server never asks for.
+    Ignored,
+}
+
+/// With no bootstrap, any certificate provider's name is accepted.
+pub fn validator(bootstrap: Option<&Bootstrap>, tls_inspector: bool) -> Validator {
+    let builder = Validator::builder().tls_inspector(tls_inspector);
+    match bootstrap {
+        Some(bootstrap) => builder.bootstrap(bootstrap).build(),
+        None => builder.any_provider().build(),
+    }
+}
+
+/// The verdict that ADS would give.
+pub fn validate(resource: &Resource, validator: &Validator) -> Result<Accepted, Error> {
+    resource.check_identity()?;
+    match pb::type_name(resource.type_url()) {
+        pb::LISTENER => validator.listener(resource.bytes()).map(Accepted::Listener),
+        pb::ROUTES => validator.routes(resource.bytes()).map(Accepted::Routes),
+        _ => Ok(Accepted::Ignored),
+    }
+}
+
+/// The listener's address check.
+pub fn check_address(listener: &Listener, bound: SocketAddr) -> Result<(), Error> {
+    listener.check_address(bound)
+}
+
+/// The address that a server's Listener is for.
+pub fn address_of(listener: &Listener) -> Option<SocketAddr> {
+    let (host, port) = listener.parts.address.as_ref()?;
+    Some(SocketAddr::new(host.parse().ok()?, (*port)?))
+}
+
+/// Why RPCs would fail for want of routes, given these route configurations.
+pub fn route_problems(listener: &Listener, routes: &[RouteConfiguration]) -> Vec<String> {
+    let policies = listener.parts.distinct_http.iter().map(|settings| explain::policy(settings, routes));
+    let problems: std::collections::BTreeSet<_> =
+        policies.filter_map(|policy| Some(policy.table.err()?.to_string())).collect();
+    problems.into_iter().collect()
+}
+
+/// The resource in proto JSON.
+pub fn to_json(resource: &Resource) -> Result<Value, Error> {
+    crate::client::file::to_json::any(resource.type_url(), resource.bytes(), 0)
+        .map_err(|e| Error::new(ErrorKind::InvalidResource, e))
+}
+
+/// Reads a text file as the library does.
+pub fn read_text(path: &Path) -> Result<String, Error> {
+    crate::text::read_file(path, Limits::default().budget(Limit::FileBytes))
+}
+
+/// Parses JSON as the library does.
+pub fn parse_json(text: &str) -> Result<Value, String> {
+    crate::json::parse(text)
+}
+
+/// Converts JSON to a typed value, with the path in any error.
+pub fn convert_json<T: serde::de::DeserializeOwned>(value: &Value) -> Result<T, String> {
+    crate::json::convert(value)
+}
+
+/// Escapes control characters.
+pub fn printable(text: &str) -> String {
+    crate::text::printable(text)
+}
+
+/// An error with its sources.
+pub fn describe(error: &dyn std::error::Error) -> String {
+    crate::error::with_sources(error)
+}
+
+/// The name in the form that two spellings of an `xdstp:` name share.
+pub fn canonical_name(name: &str) -> String {
+    crate::bootstrap::canonical_name(name)
+}

@@ -1,0 +1,50 @@
+//! The descriptor set that resource files are read with.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use prost::Message;
+
+const FILES: &str = "envoy/config/listener/v3/listener.proto
+    envoy/extensions/filters/http/rbac/v3/rbac.proto
+    envoy/extensions/filters/http/router/v3/router.proto
+    envoy/extensions/filters/listener/tls_inspector/v3/tls_inspector.proto
+    envoy/extensions/filters/network/http_connection_manager/v3/http_connection_manager.proto
+    envoy/extensions/path/match/uri_template/v3/uri_template_match.proto
+    envoy/extensions/rbac/audit_loggers/stream/v3/stream.proto
+    envoy/extensions/transport_sockets/tls/v3/tls.proto
+    envoy/service/discovery/v3/discovery.proto";
+
+fn envoy_protos() -> PathBuf {
+    let arguments = ["metadata", "--format-version=1", "--offline", "--filter-platform=host-tuple"];
+    let output = Command::new(env!("CARGO")).args(arguments).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let metadata: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    let package = metadata["packages"].as_array().unwrap().iter().find(|package| package["name"] == "envoy-types");
+    Path::new(package.unwrap()["manifest_path"].as_str().unwrap()).with_file_name("proto")
+}
+
+/// After an upgrade of `envoy-types`, run it with `UPDATE_DESCRIPTORS=1`.
+#[test]
+fn descriptors_are_current() {
+    let (protos, ours) = (envoy_protos(), tempfile::tempdir().unwrap());
+    let mut files: Vec<_> = FILES.split_whitespace().map(str::to_owned).collect();
+    for package in ["xds.type.v3", "udpa.type.v1"] {
+        let source = format!(
+            "syntax = 'proto3'; package {package}; import 'google/protobuf/struct.proto';
+             message TypedStruct {{ string type_url = 1; google.protobuf.Struct value = 2; }}"
+        );
+        std::fs::write(ours.path().join(format!("{package}.proto")), source).unwrap();
+        files.push(format!("{package}.proto"));
+    }
+    let shipped =
+        ["data-plane-api", "xds", "protoc-gen-validate", "googleapis", "cel-spec/proto"].map(|root| protos.join(root));
+    let mut compiler = protox::Compiler::new(shipped.iter().map(PathBuf::as_path).chain([ours.path()])).unwrap();
+    let generated = compiler.include_imports(true).open_files(files).unwrap().file_descriptor_set().encode_to_vec();
+
+    let path = "src/client/file/descriptors.bin";
+    if std::env::var_os("UPDATE_DESCRIPTORS").is_some() {
+        std::fs::write(path, &generated).unwrap();
+    }
+    assert!(std::fs::read(path).unwrap() == generated, "{path} is stale; run this test with UPDATE_DESCRIPTORS=1");
+}

@@ -16,6 +16,7 @@ mod server;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod text;
+mod thread;
 mod throttle;
 mod tls;
 #[cfg(feature = "cli")]

@@ -54,3 +54,12 @@ pub(crate) fn one_line(text: &str) -> String {
         _ => printable(text),
     }
 }
+
+/// A name in quotes, cut short if it is long, for a message that may be repeated many times.
+pub(crate) fn quoted(name: &str) -> String {
+    const MAX_CHARS: usize = 200;
+    match name.char_indices().nth(MAX_CHARS) {
+        Some((end, _)) => format!("{:?}...", &name[..end]),
+        None => format!("{name:?}"),
+    }
+}

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use ipnet::IpNet;
 
 use super::ranges::Ranges;
-use super::table::{Edges, Next, Node, Table};
+use super::table::{Edges, Next, Node, Table, Wildcard};
 use super::{ChainMatch, MatchStep, Value};
 use crate::limits::{Budget, Exceeded};
 
@@ -103,15 +103,15 @@ fn edges(step: MatchStep, branches: &[(&Value, Next)], otherwise: Next) -> Edges
             Edges::Numbers(numbers.collect())
         }
         MatchStep::ServerName | MatchStep::TransportProtocol | MatchStep::ApplicationProtocol => {
-            let (mut exact, mut suffixes) = (HashMap::default(), HashMap::default());
+            let (mut exact, mut wildcards) = (HashMap::default(), HashMap::default());
             for (value, next) in branches {
                 let Value::Name(name) = value else { continue };
-                match name.strip_prefix('*').filter(|_| step == MatchStep::ServerName) {
-                    Some(suffix) => suffixes.insert(suffix.into(), next),
-                    None => exact.insert(name.clone(), next),
+                match step == MatchStep::ServerName && name.starts_with('*') {
+                    true => wildcards.insert(Wildcard(name.clone()), next),
+                    false => exact.insert(name.clone(), next),
                 };
             }
-            Edges::Names { exact, suffixes }
+            Edges::Names { exact, wildcards }
         }
     }
 }

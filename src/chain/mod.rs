@@ -80,7 +80,7 @@ impl fmt::Display for MatchStep {
 pub(crate) enum Value {
     Range(IpNet),
     Port(u32),
-    Name(Box<str>),
+    Name(std::sync::Arc<str>),
     SameIpOrLoopback(bool),
 }
 

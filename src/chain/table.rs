@@ -1,6 +1,9 @@
 //! The compiled table and its lookup.
 
+use std::borrow::Borrow;
+use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 
@@ -39,11 +42,27 @@ pub(super) enum Edges {
     },
     /// Sorted. The key is a port, or 1 for "same IP or loopback" and 0 for "external".
     Numbers(Box<[(u32, Next)]>),
-    /// A wildcard is keyed without its `*`.
+    /// The names are shared, since one chain can be in many nodes.
     Names {
-        exact: HashMap<Box<str>, Next>,
-        suffixes: HashMap<Box<str>, Next>,
+        exact: HashMap<Arc<str>, Next>,
+        wildcards: HashMap<Wildcard, Next>,
     },
+}
+
+/// A server name that starts with `*`. It is looked up by what follows that.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Wildcard(pub(super) Arc<str>);
+
+impl Borrow<str> for Wildcard {
+    fn borrow(&self) -> &str {
+        self.0.strip_prefix('*').unwrap_or(&self.0)
+    }
+}
+
+impl Hash for Wildcard {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Borrow::<str>::borrow(self).hash(state);
+    }
 }
 
 impl Table {
@@ -100,12 +119,12 @@ impl Node {
                 };
                 edges.binary_search_by_key(&key, |edge| edge.0).ok().map(|at| edges[at].1)
             }
-            Edges::Names { exact, suffixes } => match self.step {
+            Edges::Names { exact, wildcards } => match self.step {
                 MatchStep::TransportProtocol => exact.get(transport_protocol(hello)),
                 MatchStep::ServerName => {
                     let name = hello?.server_name.as_deref()?;
                     let mut dots = name.match_indices('.').filter(|(at, _)| *at > 0);
-                    exact.get(name).or_else(|| dots.find_map(|(at, _)| suffixes.get(&name[at..])))
+                    exact.get(name).or_else(|| dots.find_map(|(at, _)| wildcards.get(&name[at..])))
                 }
                 _ => hello?.protocols.iter().find_map(|protocol| exact.get(protocol.as_str())),
             }
@@ -129,8 +148,8 @@ impl Node {
                 let protocols = [RAW_BUFFER].into_iter().chain(inspects_tls.then_some("tls"));
                 open.extend(protocols.map(|name| exact.get(name).copied().unwrap_or(self.otherwise)));
             }
-            Edges::Names { exact, suffixes } if inspects_tls => {
-                open.extend(exact.values().chain(suffixes.values()).chain([&self.otherwise]));
+            Edges::Names { exact, wildcards } if inspects_tls => {
+                open.extend(exact.values().chain(wildcards.values()).chain([&self.otherwise]));
             }
             Edges::Names { .. } | Edges::None => open.push(self.otherwise),
         }

@@ -37,7 +37,12 @@ impl Acceptor {
                 tokio::time::sleep_until(resume_at).await;
                 self.resume_at = None;
             }
-            let error = match self.socket.accept().await {
+            let accepted = tokio::select! {
+                biased;
+                accepted = self.socket.accept() => accepted,
+                cause = shared.closed() => return Err(cause),
+            };
+            let error = match accepted {
                 Ok(accepted) => {
                     self.retries.succeeded();
                     return Ok(accepted);

@@ -117,11 +117,11 @@ impl Unmatched {
         inspection: Inspection,
         deadline: Instant,
     ) -> Option<(Registration, Transport)> {
-        let (addresses, mut status) = (socket.addresses, self.shared.reporter.status.subscribe());
+        let addresses = socket.addresses;
         let own_deadline = retry::after(Instant::now(), inspection.timeout);
         let found = tokio::select! {
             found = timeout_at(deadline.min(own_deadline), inspect::client_hello(socket)) => found,
-            _ = status.wait_for(|status| status.is_closed) => return None,
+            _ = self.shared.closed() => return None,
         };
         let failure = match found {
             Ok(Ok(hello)) => return self.choose_chain(addresses, Some(hello.map(Box::new))),

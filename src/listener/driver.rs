@@ -64,6 +64,7 @@ impl Driver {
                     }
                 }
                 () = retry::until(self.machine.deadline()) => {}
+                () = retry::until(self.shared.reporter.log_owed_at()) => self.shared.reporter.log_status(),
                 // Nobody may be calling `accept` yet, and clients must not hang in the backlog.
                 accepted = acceptor.accept(&self.shared), if self.in_force.is_none() => {
                     let Ok((_stream, remote)) = accepted else { return };
@@ -127,7 +128,7 @@ impl Driver {
             Outcome::NotServing(error) => {
                 if self.in_force.take().is_some() {
                     let shared = self.shared.clone();
-                    let _ = tokio::task::spawn_blocking(move || shared.activate(None)).await;
+                    off_worker(move || shared.activate(None)).await;
                 }
                 self.shared.reporter.not_serving(self.in_context(&error));
             }
@@ -142,7 +143,7 @@ impl Driver {
                         drop(before);
                         warnings(&config)
                     };
-                    let warnings = tokio::task::spawn_blocking(activate).await.unwrap_or_default();
+                    let warnings = off_worker(activate).await;
                     self.log(&warnings);
                 }
                 let ambient_error = self.ambient_error.as_ref().map(|error| self.in_context(error));
@@ -169,6 +170,28 @@ impl Driver {
     }
 }
 
+/// A listener that can no longer follow its configuration must not go on serving it.
+impl Drop for Driver {
+    fn drop(&mut self) {
+        let panicked = || {
+            Error::new(
+                ErrorKind::Closed,
+                "the listener's task panicked, probably inside the xDS client or a certificate provider",
+            )
+        };
+        self.shared.close(std::thread::panicking().then(panicked), None);
+    }
+}
+
+async fn off_worker<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await.map_err(tokio::task::JoinError::try_into_panic) {
+        Ok(done) => done,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // The runtime is shutting down.
+        Err(Err(_)) => std::future::pending().await,
+    }
+}
+
 /// The state of a watch whose sender is gone. It must not stay pending for ever.
 fn final_state<T: Clone>(watch: &Watch<T>) -> WatchState<T> {
     match watch.state() {
@@ -186,7 +209,9 @@ fn warnings(config: &Config) -> Vec<String> {
             Ok(routes) => routes.warnings(),
             Err(error) => vec![format!("its RPCs fail: {error}")],
         };
-        warnings.extend(found.iter().map(|warning| format!("route configuration {name:?}: {warning}")));
+        warnings.extend(
+            found.iter().map(|warning| format!("route configuration {}: {warning}", crate::text::quoted(name))),
+        );
     }
     for settings in &config.listener.parts.distinct_http {
         let table = config.table(settings);

@@ -120,7 +120,7 @@ impl XdsListener {
         Incoming::new(self)
     }
 
-    /// Like dropping it, but returns only once the socket is closed and the watches are cancelled.
+    /// Like dropping it, but returns only once the socket is closed.
     pub async fn close(self) {
         self.close_with_grace(None).await;
     }

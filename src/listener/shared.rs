@@ -120,20 +120,23 @@ impl Shared {
     }
 
     /// Stops for good, and drains the connections. Later updates are dropped.
+    /// A second call can only bring the deadline forward, by naming a grace time.
     pub(crate) fn close(&self, failure: Option<Error>, grace: Option<Duration>) {
         let mut registry = self.registry.lock();
-        if std::mem::replace(&mut registry.is_closed, true) {
-            return;
-        }
+        let is_first = !std::mem::replace(&mut registry.is_closed, true);
         let _config = self.config.swap(None);
         drop(registry);
         self.reporter.close(failure);
-        self.drain_all(grace.unwrap_or(self.options.drain_grace));
+        if let Some(grace) = grace.or(is_first.then_some(self.options.drain_grace)) {
+            self.connections().iter().for_each(|connection| connection.drain(Duration::ZERO, grace));
+        }
     }
 
-    /// Drains every connection. An earlier deadline stays.
-    pub(crate) fn drain_all(&self, grace: Duration) {
-        self.connections().iter().for_each(|connection| connection.drain(Duration::ZERO, grace));
+    /// Waits until the listener has stopped for good, and says why.
+    pub(super) async fn closed(&self) -> Error {
+        let mut changes = self.reporter.status.subscribe();
+        let cause = changes.wait_for(|status| status.is_closed).await.ok().and_then(|status| status.cause().cloned());
+        cause.unwrap_or_else(|| Error::new(crate::ErrorKind::Closed, "the listener has shut down"))
     }
 
     /// Waits until no connection is open.

@@ -120,7 +120,7 @@ impl Reporter {
         let queue = callback.map(|callback| {
             let queue = Arc::<Queue>::default();
             let theirs = queue.clone();
-            std::thread::Builder::new().name("xds-mode".into()).spawn(move || theirs.deliver(callback)).map(|_| queue)
+            crate::thread::spawn("xds-mode", move || theirs.deliver(callback)).map(|()| queue)
         });
         let status = Status {
             address,
@@ -172,6 +172,23 @@ impl Reporter {
         });
     }
 
+    /// When to log the status again, if the throttle swallowed its latest change.
+    pub(super) fn log_owed_at(&self) -> Option<tokio::time::Instant> {
+        self.log.reopens_at()
+    }
+
+    pub(super) fn log_status(&self) {
+        self.log(&self.status.borrow());
+    }
+
+    fn log(&self, status: &Status) {
+        let address = status.address;
+        match status.cause() {
+            Some(cause) => throttled!(self.log, warn, %address, %cause, "not serving"),
+            None => throttled!(self.log, info, %address, version = ?status.version().unwrap_or_default(), "serving"),
+        }
+    }
+
     fn change(&self, edit: impl FnOnce(&mut Status)) {
         self.status.send_if_modified(|status| {
             if status.is_closed {
@@ -180,13 +197,7 @@ impl Reporter {
             let before = status.clone();
             edit(status);
             if (status.mode, status.cause()) != (before.mode, before.cause()) {
-                let address = status.address;
-                match status.cause() {
-                    Some(cause) => throttled!(self.log, warn, %address, %cause, "not serving"),
-                    None => {
-                        throttled!(self.log, info, %address, version = ?status.version().unwrap_or_default(), "serving")
-                    }
-                }
+                self.log(status);
                 // Under the status's lock, which keeps the order.
                 self.queue.iter().for_each(|queue| queue.push(Some(status.clone()), false));
             }

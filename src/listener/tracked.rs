@@ -44,6 +44,12 @@ impl Tracked {
         }
     }
 
+    /// A connection that nobody sends a GOAWAY follows the newest policy instead, until it is closed.
+    pub(crate) fn refuses_streams(&self) -> bool {
+        let phase = self.drain.phase();
+        phase == Phase::Closed || (phase == Phase::Refusing && self.drains_gracefully.load(Ordering::SeqCst))
+    }
+
     fn adopt(&self, policy: Policy) {
         self.policy.store(Arc::new(policy));
         self.running.judge_again(self);
@@ -83,17 +89,13 @@ impl<'a> Update<'a> {
         let tables = |policy: &Policy| policy.table.as_ref().map(Arc::as_ptr).ok();
         let has_new_policy = is_edited || tables(&old) != tables(&new) || !Arc::ptr_eq(&old.settings, &new.settings);
 
-        if is_graceful && connection.drain.phase() >= Phase::Draining {
-            // It keeps the last policy it saw. A drain for age may have no deadline, and now needs one.
-            if is_renamed || has_new_policy {
-                connection.drain(Duration::ZERO, grace);
-            }
-            return;
-        }
-        let mut waits = true;
+        // A connection that has been sent its GOAWAY keeps the last policy it saw, and needs a deadline
+        // if that is outdated. In place, its running RPCs are judged again instead.
+        let is_leaving = is_graceful && connection.drain.phase() >= Phase::Draining;
+        let mut waits = !is_leaving || self.options.policy_in_place;
         if is_renamed || self.drains_all || (is_edited && !self.options.policy_in_place) {
             let window = self.options.drain_spread.min(grace / 2);
-            waits = !window.is_zero() && (!is_renamed || self.has_chain(config, &connection.chain_name));
+            waits &= !window.is_zero() && (!is_renamed || self.has_chain(config, &connection.chain_name));
             connection.drain(if waits { window.mul_f64(fastrand::f64()) } else { Duration::ZERO }, grace);
         }
         // Streams that race with a GOAWAY use the old policy. All others must get the new one.

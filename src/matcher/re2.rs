@@ -7,16 +7,21 @@
 use std::fmt::Write;
 
 const MAX_REPEAT: u32 = 1000;
-/// Each of these expands to hundreds of ranges before any size limit applies.
-const MAX_UNICODE_CLASSES: usize = 256;
+/// What a Unicode class takes as a list of ranges, before any size limit applies.
+const UNICODE_CLASS_BYTES: usize = 4 << 10;
+/// Folding the case of a wide class visits each of its code points, which takes milliseconds and
+/// may leave no trace in the automaton. This charge stands in for that time.
+const FOLDED_CLASS_BYTES: usize = 64 << 10;
+const WIDE_RANGE: u32 = 0x400;
 const CATEGORIES: &str =
     "Cc Cf Co L Ll Lm Lo Lt Lu M Mc Me Mn N Nd Nl No P Pc Pd Pe Pf Pi Po Ps S Sc Sk Sm So Z Zl Zp Zs";
 const POSIX_CLASSES: &str = "alnum alpha ascii blank cntrl digit graph lower print punct space upper word xdigit";
 
 type Result<T> = std::result::Result<T, String>;
 
-pub(super) fn translate(pattern: &str) -> Result<String> {
-    let mut parser = Parser { rest: pattern, out: String::new(), open_groups: 0, unicode_classes: 0 };
+/// Also gives what compiling the classes will cost, in bytes.
+pub(super) fn translate(pattern: &str) -> Result<(String, usize)> {
+    let mut parser = Parser { rest: pattern, may_have_posix_class: true, ..Parser::default() };
     let mut repeatable = false;
     while !parser.rest.is_empty() {
         repeatable = match parser.repetition()? {
@@ -34,14 +39,17 @@ pub(super) fn translate(pattern: &str) -> Result<String> {
     if parser.open_groups > 0 {
         return Err("missing )".into());
     }
-    Ok(parser.out)
+    Ok((parser.out, parser.cost))
 }
 
+#[derive(Default)]
 struct Parser<'a> {
     rest: &'a str,
     out: String,
     open_groups: usize,
-    unicode_classes: usize,
+    may_fold_case: bool,
+    may_have_posix_class: bool,
+    cost: usize,
 }
 
 impl<'a> Parser<'a> {
@@ -119,6 +127,7 @@ impl<'a> Parser<'a> {
         } else if self.eat("?") {
             let length = self.rest.bytes().take_while(|b| b"imsU-".contains(b)).count();
             (flags, self.rest) = self.rest.split_at(length);
+            self.may_fold_case |= flags.contains('i');
             if self.eat(")") {
                 if !flags.is_empty() {
                     let _ = write!(self.out, "(?{flags})");
@@ -141,11 +150,14 @@ impl<'a> Parser<'a> {
         }
         // A `]` in first place is a literal.
         loop {
+            let is_wide = ["[:^", r"\D", r"\S", r"\W", r"\p", r"\P"].iter().any(|class| self.rest.starts_with(class));
+            self.charge_folding(is_wide);
             if !self.posix_class()? && !self.named_class()? {
                 let low = self.class_char()?;
                 self.literal(low);
                 if !self.rest.starts_with("-]") && self.eat("-") {
                     let high = self.class_char()?;
+                    self.charge_folding(u32::from(high).saturating_sub(low.into()) > WIDE_RANGE);
                     self.out.push('-');
                     self.literal(high);
                 }
@@ -165,7 +177,11 @@ impl<'a> Parser<'a> {
     }
 
     fn posix_class(&mut self) -> Result<bool> {
-        let Some((name, rest)) = self.rest.strip_prefix("[:").and_then(|rest| rest.split_once(":]")) else {
+        let Some(opened) = self.rest.strip_prefix("[:").filter(|_| self.may_have_posix_class) else {
+            return Ok(false);
+        };
+        let Some((name, rest)) = opened.split_once(":]") else {
+            self.may_have_posix_class = false;
             return Ok(false);
         };
         let bare = name.strip_prefix('^').unwrap_or(name);
@@ -197,10 +213,8 @@ impl<'a> Parser<'a> {
     }
 
     fn unicode_class(&mut self) -> Result<(String, bool)> {
-        self.unicode_classes += 1;
-        if self.unicode_classes > MAX_UNICODE_CLASSES {
-            return Err(format!("more than {MAX_UNICODE_CLASSES} Unicode classes"));
-        }
+        self.cost += UNICODE_CLASS_BYTES;
+        self.charge_folding(true);
         let written = match self.next()? {
             '{' => self.take_until("}").ok_or("missing }")?.to_owned(),
             letter => letter.to_string(),
@@ -249,6 +263,10 @@ impl<'a> Parser<'a> {
             .and_then(|digits| u32::from_str_radix(digits, radix).ok())
             .and_then(char::from_u32)
             .ok_or_else(|| "invalid character code".into())
+    }
+
+    fn charge_folding(&mut self, is_wide: bool) {
+        self.cost += if is_wide && self.may_fold_case { FOLDED_CLASS_BYTES } else { 0 };
     }
 
     fn literal(&mut self, c: char) {

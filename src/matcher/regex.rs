@@ -18,15 +18,17 @@ pub(crate) struct Regex(Arc<Compiled>);
 struct Compiled {
     source: Box<str>,
     automaton: meta::Regex,
+    class_cost: usize,
 }
 
 impl Regex {
-    pub(crate) fn new(source: &str, size: Budget) -> Result<Self, String> {
+    pub(crate) fn new(source: &str, mut size: Budget) -> Result<Self, String> {
         // The syntax tree takes far more memory than the text, and no limit applies until it is built.
         if source.len() > size.max() / 32 {
             return Err(size.exceeded().to_string());
         }
-        let translated = re2::translate(source)?;
+        let (translated, class_cost) = re2::translate(source)?;
+        size.spend(class_cost).map_err(|exceeded| exceeded.to_string())?;
         let config = meta::Config::new()
             .nfa_size_limit(Some(size.max()))
             .hybrid_cache_capacity(CACHE_BYTES)
@@ -34,7 +36,7 @@ impl Regex {
             .onepass(false)
             .dfa(false);
         match meta::Builder::new().configure(config).build(&format!(r"\A(?:{translated})\z")) {
-            Ok(automaton) => Ok(Self(Arc::new(Compiled { source: source.into(), automaton }))),
+            Ok(automaton) => Ok(Self(Arc::new(Compiled { source: source.into(), automaton, class_cost }))),
             Err(error) if error.size_limit().is_some() => Err(size.exceeded().to_string()),
             Err(error) => {
                 // The lines before the last one draw the translated pattern, which nobody wrote.
@@ -49,10 +51,11 @@ impl Regex {
         self.0.automaton.is_match(String::from_utf8_lossy(value).as_ref())
     }
 
-    pub(crate) fn memory_usage(&self) -> usize {
+    /// What it counts for against the limits, in bytes.
+    pub(crate) fn cost(&self) -> usize {
         // What the automaton does not count: its own structures and its pool of caches.
         const FIXED_BYTES: usize = 4 << 10;
-        self.0.automaton.memory_usage() + FIXED_BYTES
+        self.0.automaton.memory_usage() + FIXED_BYTES + self.0.class_cost
     }
 }
 

@@ -1,5 +1,6 @@
 //! Envoy's path templates, such as `/pkg.Service/*` and `/files/{name=**}.txt`.
 
+const MAX_BYTES: usize = 1024;
 const MAX_VARIABLES: usize = 5;
 const MAX_NAME_LENGTH: usize = 16;
 /// With letters and digits, what a literal may hold: RFC 3986's `pchar` without `*`.
@@ -9,6 +10,9 @@ const ANY_SEGMENTS: &str = "[-._~%!$&'()+,;:@=*a-zA-Z0-9/]*";
 
 /// The RE2 pattern that accepts the same paths as `template`.
 pub(crate) fn to_regex(template: &str) -> Result<String, String> {
+    if template.len() > MAX_BYTES {
+        return Err(format!("it is longer than {MAX_BYTES} bytes"));
+    }
     let mut rest = template.strip_prefix('/').ok_or("it must start with /")?;
     let mut output = Output { regex: "/".into(), saw_double_star: false };
     let mut variables = Vec::new();

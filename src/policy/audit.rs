@@ -97,7 +97,7 @@ impl AuditLogger for StdoutLogger {
             let (sender, lines) = sync_channel::<String>(QUEUED_LINES);
             let write = move || lines.iter().for_each(|line| _ = std::io::stdout().write_all(line.as_bytes()));
             // Without the thread every send fails, which is reported below.
-            let _ = std::thread::Builder::new().name("xds-audit".into()).spawn(write);
+            let _ = crate::thread::spawn("xds-audit", write);
             sender
         });
         let entry = serde_json::json!({"grpc_audit_log": {

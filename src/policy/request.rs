@@ -60,11 +60,17 @@ impl<'a> Request<'a> {
 }
 
 fn canonical_base64(values: &[u8]) -> Vec<u8> {
-    let canonical = |value: &[u8]| match BASE64.decode(value.trim_ascii()) {
-        Ok(bytes) => BASE64.encode(bytes).into_bytes(),
-        Err(_) => value.to_vec(),
-    };
-    values.split(|b| *b == b',').map(canonical).collect::<Vec<_>>().join(&b',')
+    let (mut canonical, mut decoded, mut encoded) = (Vec::with_capacity(values.len() + 1), Vec::new(), String::new());
+    for value in values.split(|b| *b == b',') {
+        decoded.clear();
+        encoded.clear();
+        let is_base64 = BASE64.decode_vec(value.trim_ascii(), &mut decoded).is_ok();
+        BASE64.encode_string(&decoded, &mut encoded);
+        canonical.extend(if is_base64 { encoded.as_bytes() } else { value });
+        canonical.push(b',');
+    }
+    canonical.pop();
+    canonical
 }
 
 /// Where a matcher finds its value.

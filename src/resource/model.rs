@@ -46,7 +46,7 @@ pub(crate) struct Inspection {
 }
 
 /// What a Listener prescribes for the connections that match one of its chains.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct FilterChain {
     pub(crate) name: Arc<str>,
     pub(crate) tls: Option<Arc<ChainTls>>,
@@ -62,6 +62,16 @@ impl FilterChain {
     /// Whether the chain has TLS settings.
     pub fn has_tls(&self) -> bool {
         self.tls.is_some()
+    }
+}
+
+/// Policies can hold secrets, such as the value that a header must have.
+impl fmt::Debug for FilterChain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FilterChain")
+            .field("name", &self.name)
+            .field("has_tls", &self.has_tls())
+            .finish_non_exhaustive()
     }
 }
 

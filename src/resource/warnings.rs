@@ -4,7 +4,7 @@ use foldhash::HashSet;
 
 use super::{Listener, RouteConfiguration};
 use crate::policy::{RbacFilter, RouteSource, RouteTable, Rule};
-use crate::text;
+use crate::text::quoted;
 
 impl Listener {
     /// What is valid but cannot work here, such as a chain that never matches or a policy on JWT
@@ -32,7 +32,7 @@ impl Listener {
             warnings.extend(found.into_iter().map(|warning| {
                 let is_default = index == parts.chains.len();
                 let place = if is_default { "default_filter_chain".into() } else { format!("filter_chains[{index}]") };
-                text::one_line(&format!("{place} {:?}: {warning}", chain.name))
+                format!("{place} {}: {warning}", quoted(&chain.name))
             }));
         }
         warnings
@@ -46,7 +46,7 @@ impl RouteConfiguration {
         let mut found = Vec::new();
         // Which chains will use it is not known, so assume the best of them.
         Setting { inspects: true, verifies_clients: true }.examine_routes(&self.table, &mut found);
-        found.iter().map(|warning| text::one_line(warning)).collect()
+        found
     }
 }
 
@@ -61,8 +61,9 @@ impl Setting {
         for host in &table.hosts {
             if let Some(route) = host.routes.iter().find(|route| !route.serves) {
                 found.push(format!(
-                    "virtual host {:?}, route {:?}: its RPCs fail, because the action is not non_forwarding_action",
-                    host.name, route.name
+                    "virtual host {}, route {}: its RPCs fail, because the action is not non_forwarding_action",
+                    quoted(&host.name),
+                    quoted(&route.name)
                 ));
             }
         }
@@ -73,7 +74,8 @@ impl Setting {
 
     fn examine_filter(&self, name: &str, filter: &RbacFilter, found: &mut Vec<String>) {
         for policy in filter.rule_sets().flat_map(|(rules, _)| &rules.policies) {
-            let mut warn = |what: &str| found.push(format!("filter {name:?}, policy {:?}: {what}", policy.name));
+            let mut warn =
+                |what: &str| found.push(format!("filter {}, policy {}: {what}", quoted(name), quoted(&policy.name)));
             if policy.contains(|rule| matches!(rule, Rule::Metadata(_))) {
                 warn(
                     "it tests metadata (JWT claims, for one), which is always empty here: \

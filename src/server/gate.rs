@@ -72,7 +72,11 @@ fn settle_authority<B>(request: &mut Request<B>, is_tls: bool) -> Result<(), &'s
         *request.uri_mut() =
             uri.authority(authority).path_and_query(path).build().map_err(|_| "the URI is malformed")?;
     }
-    Ok(())
+    // Policy would see `user@host` where the service sees `host`. RFC 9113 forbids it.
+    match request.uri().authority() {
+        Some(authority) if authority.as_str().contains('@') => Err("the authority has user information"),
+        _ => Ok(()),
+    }
 }
 
 /// Audits, counts and logs RBAC's verdicts.

@@ -73,6 +73,9 @@ where
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let admitted = match request.extensions().get::<ConnectionInfo>().cloned() {
+            Some(connection) if connection.tracked().refuses_streams() => {
+                Err(Status::unavailable("the connection is draining"))
+            }
             Some(connection) => gate::admit(&mut request, &connection),
             None => Err(Status::permission_denied("the request did not come through the xDS listener")),
         };

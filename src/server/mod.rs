@@ -30,7 +30,10 @@ use crate::{Credentials, Error, XdsListener};
 /// A gRPC server that an xDS control plane manages: the counterpart of `tonic::transport::Server`.
 ///
 /// It enforces each chain's TLS, routes and RBAC, and drains single connections with GOAWAY.
-/// Its options have tonic's names and meanings. It speaks HTTP/2 only: there is no `accept_http1`.
+/// Its options have tonic's names and meanings.
+///
+/// It speaks HTTP/2 only: there is no `accept_http1`. Like tonic, it has no maximum idle time, counts
+/// no PING strikes (gRFC A8), puts no debug data in a GOAWAY, and sends no keepalive unless asked.
 #[derive(Debug)]
 #[must_use]
 pub struct XdsServer<L = Identity> {
@@ -157,6 +160,5 @@ struct CloseOnDrop(Arc<Shared>);
 impl Drop for CloseOnDrop {
     fn drop(&mut self) {
         self.0.close(None, Some(Duration::ZERO));
-        self.0.drain_all(Duration::ZERO);
     }
 }

@@ -77,7 +77,7 @@ impl<S: GrpcService> hyper::service::Service<Request<Incoming>> for Rpcs<S> {
 
     fn call(&self, mut request: Request<Incoming>) -> Self::Future {
         let drain = &self.connection.tracked().drain;
-        if drain.phase() >= Phase::Refusing {
+        if self.connection.tracked().refuses_streams() {
             // Not a status: this reset tells the client that it is safe to retry elsewhere.
             return Box::pin(std::future::ready(Err(h2::Error::from(h2::Reason::REFUSED_STREAM).into())));
         }

@@ -60,9 +60,8 @@ impl FileWatcher {
     fn start(&self) {
         self.running.get_or_init(|| {
             let (running, stopped) = mpsc::channel();
-            let (reader, log) = (self.reader.clone(), tracing::dispatcher::get_default(Clone::clone));
-            let run = move || tracing::dispatcher::with_default(&log, || reader.run(&stopped));
-            if let Err(cause) = std::thread::Builder::new().name("xds-certificates".into()).spawn(run) {
+            let reader = self.reader.clone();
+            if let Err(cause) = crate::thread::spawn("xds-certificates", move || reader.run(&stopped)) {
                 let failure = error(format_args!("its thread did not start: {cause}"));
                 self.reader.identity.fail(failure.clone());
                 self.reader.roots.fail(failure);

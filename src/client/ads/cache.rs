@@ -69,7 +69,9 @@ impl Entry {
 
     /// `outage` is the connectivity error of the control plane in use, if it has one.
     pub(super) fn state(&self, outage: Option<&Error>) -> WatchState<&Cached> {
-        let error = outage.or(self.fault.as_ref().map(|fault| &fault.error)).cloned();
+        let fault = self.fault.as_ref().map(|fault| &fault.error);
+        // An outage lasts until a response, so it must not hide that a silent control plane lacks the resource.
+        let error = if self.cached.is_some() { outage.or(fault) } else { fault.or(outage) }.cloned();
         match (&self.cached, error) {
             (Some(resource), ambient_error) => WatchState::Ready { resource, ambient_error },
             (None, Some(error)) => WatchState::Failed(error),

@@ -1,17 +1,21 @@
 //! Runs the state machine: a task for each control plane that it needs.
+//!
+//! The tasks have a thread and a runtime of their own. A client is shared by the whole process, so
+//! it must not stop with one of the application's runtimes, or wait behind its work.
 
 use std::convert::Infallible;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::AdsClientBuilder;
 use super::cache::Sink;
+use super::link::Ending;
 use super::machine::{Machine, Session, WatchId};
 use super::response::Response;
 use super::transport::{Channel, Transport};
@@ -28,6 +32,9 @@ pub(super) struct Shared {
     transports: Vec<Transport>,
     state: Mutex<State>,
     changed: Notify,
+    runtime: Handle,
+    /// Dropping it ends the thread.
+    _running: oneshot::Sender<()>,
 }
 
 struct State {
@@ -51,6 +58,8 @@ impl Shared {
         let transports =
             machine.links.iter().map(|link| Transport::new(&link.config, &validator, &options.google_tokens));
         let transports: Vec<_> = transports.collect::<Result<_, _>>()?;
+        let (runtime, _running) =
+            start_runtime().map_err(|e| Error::new(ErrorKind::Socket, format!("cannot start the xDS client: {e}")))?;
         let state = Mutex::new(State { tasks: vec![None; transports.len()], machine });
         Ok(Self {
             node: encode_node(&options.bootstrap.node),
@@ -59,11 +68,12 @@ impl Shared {
             transports,
             state,
             changed: Notify::new(),
+            runtime,
+            _running,
         })
     }
 
     pub(super) fn subscribe(self: &Arc<Self>, type_url: &str, name: &str, sink: Sink) -> Result<Subscription, Error> {
-        Handle::try_current().map_err(|cause| Error::new(ErrorKind::Unavailable, cause))?;
         let watch = self.update(|machine, now| machine.handle_watch(type_url, name, sink, now))?;
         Ok(Subscription(self.clone(), watch))
     }
@@ -75,14 +85,14 @@ impl Shared {
     /// Feeds the machine an event, then starts and stops tasks to match the sessions it wants.
     fn update<T>(self: &Arc<Self>, event: impl FnOnce(&mut Machine, Instant) -> T) -> T {
         let State { machine, tasks } = &mut *self.state.lock();
-        let result = event(machine, Instant::now());
+        // The caller may be in a runtime whose clock is paused.
+        let result = event(machine, std::time::Instant::now().into());
         for (wanted, task) in machine.sessions().zip(tasks) {
-            // A task ends by itself only with its runtime, and a shared client can outlive that.
-            if let Some((_, stale)) = task.take_if(|(running, task)| Some(*running) != wanted || task.is_finished()) {
+            if let Some((_, stale)) = task.take_if(|(running, _)| Some(*running) != wanted) {
                 stale.abort();
             }
-            if let (Some(session), None, Ok(runtime)) = (wanted, &task, Handle::try_current()) {
-                *task = Some((session, runtime.spawn(self.clone().run(session)).abort_handle()));
+            if let (Some(session), None) = (wanted, &task) {
+                *task = Some((session, self.runtime.spawn(self.clone().run(session)).abort_handle()));
             }
         }
         self.changed.notify_waiters();
@@ -93,9 +103,8 @@ impl Shared {
     fn run(self: Arc<Self>, session: Session) -> std::pin::Pin<Box<dyn Future<Output = ()> + Send>> {
         Box::pin(async move {
             loop {
-                let Err(cause) = self.stream(session).await;
-                let cause = crate::text::one_line(&cause);
-                match self.update(|machine, now| machine.handle_disconnected(session, &cause, now)) {
+                let Err(ending) = self.stream(session).await;
+                match self.update(|machine, now| machine.handle_disconnected(session, &ending, now)) {
                     Some(next_attempt) => tokio::time::sleep_until(next_attempt).await,
                     None => return,
                 }
@@ -104,8 +113,8 @@ impl Shared {
     }
 
     /// One stream, from connecting until it fails.
-    async fn stream(self: &Arc<Self>, session: Session) -> Result<Infallible, String> {
-        let channel = self.transports[session.link].connect().await?;
+    async fn stream(self: &Arc<Self>, session: Session) -> Result<Infallible, Ending> {
+        let channel = self.transports[session.link].connect().await.map_err(Ending::Lost)?;
         self.update(|machine, now| machine.handle_connected(session, now));
         // Requests are made only when there is room, so none can queue up or go stale.
         let (requests, outgoing) = mpsc::channel(1);
@@ -139,7 +148,7 @@ impl Shared {
         session: Session,
         channel: Channel,
         outgoing: mpsc::Receiver<DiscoveryRequest>,
-    ) -> Result<Infallible, String> {
+    ) -> Result<Infallible, Ending> {
         let mut responses =
             channel.open(ReceiverStream::new(outgoing), self.validator.budget(Limit::MessageBytes)).await?;
         loop {
@@ -149,8 +158,9 @@ impl Shared {
                     |type_url: &str, name: &str| shared.read(|machine| machine.lookup(session, type_url, name));
                 Response::validate(&bytes, &shared.validator, lookup)
             });
-            let response = validating.await.map_err(|panic| panic.to_string())?;
-            let response = response.map_err(|error| format!("it sent a response that cannot be read: {error}"))?;
+            let response = validating.await.map_err(|panic| Ending::Refused(panic.to_string()))?;
+            let response = response
+                .map_err(|error| Ending::Refused(format!("it sent a response that cannot be read: {error}")))?;
             self.update(|machine, now| machine.handle_response(session, response, now));
         }
     }
@@ -162,6 +172,20 @@ impl Shared {
             tokio::select! { () = changed => {}, () = retry::until(next) => {} }
         }
     }
+}
+
+fn start_runtime() -> std::io::Result<(Handle, oneshot::Sender<()>)> {
+    let ((running, stopped), (started, handle)) = (oneshot::channel(), std::sync::mpsc::channel());
+    crate::thread::spawn("xds-client", move || {
+        match tokio::runtime::Builder::new_current_thread().enable_all().thread_name("xds-client").build() {
+            Ok(runtime) => {
+                let _ = started.send(Ok(runtime.handle().clone()));
+                let _ = runtime.block_on(stopped);
+            }
+            Err(error) => _ = started.send(Err(error)),
+        }
+    })?;
+    Ok((handle.recv().map_err(std::io::Error::other)??, running))
 }
 
 fn encode_node(node: &Node) -> pb::core::Node {

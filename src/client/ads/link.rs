@@ -6,10 +6,10 @@ use std::time::Duration;
 use foldhash::HashMap;
 use tokio::time::Instant;
 
-use crate::Error;
 use crate::bootstrap::ServerConfig;
 use crate::resource::pb;
 use crate::retry::Backoff;
+use crate::{Error, ErrorKind};
 
 /// A stream that lasted this long was not part of a loop of reconnections.
 const SETTLED_STREAM: Duration = Duration::from_secs(10);
@@ -35,6 +35,13 @@ pub(super) struct Counts {
     pub(super) failures: u64,
     /// Valid and invalid resources, by type URL.
     pub(super) updates: BTreeMap<String, (u64, u64)>,
+}
+
+/// Why a stream is over, or never began.
+pub(super) enum Ending {
+    Lost(String),
+    /// We gave up on a response. However healthy the stream was, an update has been missed.
+    Refused(String),
 }
 
 pub(super) struct Stream {
@@ -100,13 +107,19 @@ impl Link {
     }
 
     /// Says how long to wait before the next stream. A57: only a stream with no response is a failure.
-    pub(super) fn close(&mut self, error: Error, now: Instant) -> Duration {
-        if let Some(stream) = self.stream.take().filter(|stream| stream.answered) {
+    pub(super) fn close(&mut self, ending: &Ending, now: Instant) -> Duration {
+        if let Some(stream) = self.stream.take().filter(|stream| stream.answered && matches!(ending, Ending::Lost(_))) {
             if now >= stream.opened + SETTLED_STREAM {
                 self.reopen.reset();
             }
             return self.reopen.next_delay();
         }
+        let advice = "check server_uri and the credentials in the bootstrap, and that the control plane is running";
+        let error = match ending {
+            Ending::Lost(cause) => format!("no stream to {}: {cause}; {advice}", self.config.uri),
+            Ending::Refused(cause) => format!("gave up on the stream to {}: {cause}", self.config.uri),
+        };
+        let error = Error::new(ErrorKind::Unavailable, error);
         self.counts.failures += u64::from(self.outage.replace(error).is_none());
         self.counts.connected = false;
         self.reconnect.next_delay()

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::authority::{Authority, DataErrors};
 use super::cache::{Cached, Entry, FaultKind, Sink};
-use super::link::Link;
+use super::link::{Ending, Link};
 use super::response::{Outcome, Response};
 use crate::bootstrap::{ServerConfig, authority_of, canonical_name};
 use crate::resource::pb;
@@ -121,15 +121,14 @@ impl Machine {
     }
 
     /// The stream ended or could not be opened. Gives the time for the next attempt.
-    pub(super) fn handle_disconnected(&mut self, session: Session, cause: &str, now: Instant) -> Option<Instant> {
+    pub(super) fn handle_disconnected(&mut self, session: Session, ending: &Ending, now: Instant) -> Option<Instant> {
         let link = live(&mut self.links, session)?;
         let uri = link.config.uri.clone();
-        let advice = "check server_uri and the credentials in the bootstrap, and that the control plane is running";
-        let before = link.outage.clone();
-        let delay =
-            link.close(Error::new(ErrorKind::Unavailable, format!("no stream to {uri}: {cause}; {advice}")), now);
+        let (Ending::Lost(cause) | Ending::Refused(cause)) = ending;
+        let (before, cause) = (link.outage.clone(), crate::text::one_line(cause));
+        let delay = link.close(ending, now);
         match &link.outage {
-            None => throttled!(self.log, info, control_plane = ?uri, ?cause, "the ADS stream ended; reopening it"),
+            None => throttled!(self.log, info, control_plane = ?uri, %cause, "the ADS stream ended; reopening it"),
             Some(error) if link.outage != before => {
                 throttled!(self.log, warn, %error, "the control plane is unreachable")
             }

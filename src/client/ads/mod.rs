@@ -36,8 +36,8 @@ const A88_VARIABLE: &str = "GRPC_EXPERIMENTAL_XDS_DATA_ERROR_HANDLING";
 /// Clones share one cache, and one stream to each control plane. **Use one client per process**:
 /// Istio's agent carries a single stream, and two clients evict each other without end.
 ///
-/// It connects at the first watch, which must be made inside a tokio runtime, and disconnects when
-/// the last is dropped.
+/// It runs on a thread of its own. It connects at the first watch, and disconnects when the last is
+/// dropped.
 #[derive(Clone)]
 pub struct AdsClient(Arc<Shared>);
 

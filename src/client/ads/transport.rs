@@ -13,12 +13,14 @@ use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::crypto::CryptoProvider;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio_stream::Stream;
 use tonic::codec::{Codec, DecodeBuf, Decoder};
 use tonic::{Code, Status};
 
+use super::link::Ending;
 use super::token::{TokenSource, Tokens};
 use crate::bootstrap::{ChannelCredentials, ServerConfig, Target};
 use crate::error::{BoxError, with_sources};
@@ -84,7 +86,7 @@ impl Transport {
         *stage = "connecting";
         let (mut io, host, authority): (Box<dyn Io>, _, _) = match &self.target {
             Target::Tcp { host, port, authority } => {
-                let stream = tokio::net::TcpStream::connect((host.as_str(), *port)).await?;
+                let stream = connect_to_any(host, *port).await?;
                 stream.set_nodelay(true)?;
                 (Box::new(stream), host.as_str(), authority.clone())
             }
@@ -117,6 +119,26 @@ impl Transport {
     }
 }
 
+/// Staggers the attempts as RFC 8305 does, so that an address which drops packets hides no other.
+async fn connect_to_any(host: &str, port: u16) -> io::Result<TcpStream> {
+    const HEAD_START: Duration = Duration::from_millis(250);
+    let (mut addresses, mut attempts) = (tokio::net::lookup_host((host, port)).await?.peekable(), JoinSet::new());
+    let mut failure = io::Error::other("the name has no address");
+    loop {
+        attempts.extend(addresses.next().map(TcpStream::connect));
+        tokio::select! {
+            attempt = attempts.join_next() => match attempt {
+                Some(connected) => match connected? {
+                    Ok(stream) => return Ok(stream),
+                    Err(error) => failure = error,
+                },
+                None => return Err(failure),
+            },
+            () = tokio::time::sleep(HEAD_START), if addresses.peek().is_some() => {}
+        }
+    }
+}
+
 pub(super) struct Channel {
     sender: http2::SendRequest<tonic::body::Body>,
     origin: Uri,
@@ -130,7 +152,7 @@ impl Channel {
         self,
         requests: impl Stream<Item = DiscoveryRequest> + Send + 'static,
         size: Budget,
-    ) -> Result<Responses, String> {
+    ) -> Result<Responses, Ending> {
         let Self { mut sender, origin, authorization, task } = self;
         let service = tower::service_fn(move |mut request: http::Request<_>| {
             for value in &authorization {
@@ -153,17 +175,19 @@ pub(super) struct Responses {
 
 impl Responses {
     /// The next encoded response, or why there will be none.
-    pub(super) async fn next(&mut self) -> Result<Bytes, String> {
+    pub(super) async fn next(&mut self) -> Result<Bytes, Ending> {
         let message = self.stream.message().await.map_err(|status| describe(&status, self.size))?;
-        message.ok_or_else(|| "it ended the stream with OK".into())
+        message.ok_or_else(|| Ending::Lost("it ended the stream with OK".into()))
     }
 }
 
-fn describe(status: &Status, size: Budget) -> String {
+fn describe(status: &Status, size: Budget) -> Ending {
     match status.code() {
         // This is how tonic reports the limit that we gave it.
-        Code::OutOfRange if status.message().contains("too large") => format!("it sent {}", size.exceeded()),
-        code => format!("the stream ended with {code:?}: {}", status.message()),
+        Code::OutOfRange if status.message().contains("too large") => {
+            Ending::Refused(format!("it sent {}", size.exceeded()))
+        }
+        code => Ending::Lost(format!("the stream ended with {code:?}: {}", status.message())),
     }
 }
 

@@ -93,8 +93,7 @@ impl FileClient {
         let content = shared.load()?;
         *shared.state.lock() = State { content, version: 1, ..State::default() };
         let ((running, stopped), theirs) = (mpsc::channel(), shared.clone());
-        let thread =
-            std::thread::Builder::new().name("xds-files".into()).spawn(move || theirs.follow(read_at, &stopped));
+        let thread = crate::thread::spawn("xds-files", move || theirs.follow(read_at, &stopped));
         thread.map_err(|cause| Error::new(ErrorKind::File, format_args!("cannot watch the files: {cause}")))?;
         Ok(Self { shared, _running: running })
     }

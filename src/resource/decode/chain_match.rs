@@ -41,13 +41,15 @@ impl Decoder<'_> {
                 }
                 name.make_ascii_lowercase();
             }
-            entries.push((MatchStep::ServerName, Value::Name(name.into())));
+            entries.push((MatchStep::ServerName, name_value(name)?));
             Ok(())
         })?;
-        let protocols = message.application_protocols.into_iter();
-        entries.extend(protocols.map(|name| (MatchStep::ApplicationProtocol, Value::Name(name.into()))));
+        each("application_protocols", message.application_protocols, |name| {
+            name_value(name).map(|name| entries.push((MatchStep::ApplicationProtocol, name)))
+        })?;
         if !message.transport_protocol.is_empty() {
-            entries.push((MatchStep::TransportProtocol, Value::Name(message.transport_protocol.into())));
+            entries
+                .push((MatchStep::TransportProtocol, name_value(message.transport_protocol).at("transport_protocol")?));
         }
         if let Some(port) = message.destination_port.filter(|port| port.value != 0) {
             entries.push((MatchStep::DestinationPort, Value::Port(port.value)));
@@ -62,4 +64,13 @@ impl Decoder<'_> {
         }
         ChainMatch::new(entries).or_else(|(step, value)| invalid(format_args!("{value} is listed twice")).at(step))
     }
+}
+
+fn name_value(name: String) -> Result<Value> {
+    // The most that SNI or ALPN can carry.
+    const MAX_BYTES: usize = 255;
+    if name.len() > MAX_BYTES {
+        return invalid(format_args!("it is longer than {MAX_BYTES} bytes"));
+    }
+    Ok(Value::Name(name.into()))
 }

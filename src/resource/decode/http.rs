@@ -12,6 +12,7 @@ use crate::resource::pb::hcm::http_connection_manager::RouteSpecifier;
 use crate::resource::pb::hcm::http_filter::ConfigType;
 
 const ROUTE_CONFIG_TAG: u32 = 4;
+const SCOPED_ROUTES_TAG: u32 = 31;
 const CLIENT_ONLY: [&str; 4] = [
     "envoy.extensions.filters.http.fault.v3.HTTPFault",
     "envoy.extensions.filters.http.gcp_authn.v3.GcpAuthnFilterConfig",
@@ -35,6 +36,8 @@ enum Filter {
 
 impl Decoder<'_> {
     pub(super) fn http_settings(&mut self, bytes: &[u8]) -> Result<HttpSettings> {
+        // Before decoding, since they can hold routes that would not be taken one at a time.
+        reject_if_set(&[("scoped_routes", super::wire::has_field(bytes, SCOPED_ROUTES_TAG))])?;
         let (manager, inline) = self.decode_around::<pb::hcm::HttpConnectionManager>(bytes, ROUTE_CONFIG_TAG)?;
         reject_if_set(&[
             ("xff_num_trusted_hops", manager.xff_num_trusted_hops != 0),

@@ -56,8 +56,9 @@ impl Decoder<'_> {
             return Ok(StringMatcher::Regex(known.clone()));
         }
         let regex = Regex::new(&source, self.budget(Limit::RegexBytes));
-        let regex = regex.map_err(|cause| format!("{source:?} is not a usable RE2 pattern: {cause}"))?;
-        self.regex_bytes.spend(regex.memory_usage())?;
+        let regex =
+            regex.map_err(|cause| format!("{} is not a usable RE2 pattern: {cause}", crate::text::quoted(&source)))?;
+        self.regex_bytes.spend(regex.cost())?;
         self.regexes.insert(source, regex.clone());
         Ok(StringMatcher::Regex(regex))
     }

@@ -130,7 +130,8 @@ impl Decoder<'_> {
             return invalid(format_args!("it must be an {URI_TEMPLATE}"));
         };
         let template = self.decode::<pb::uri_template::UriTemplateMatchConfig>(&any.value)?.path_template;
-        let regex = uri_template::to_regex(&template).map_err(|cause| format!("{template:?} is invalid: {cause}"));
+        let regex = uri_template::to_regex(&template)
+            .map_err(|cause| format!("{} is invalid: {cause}", crate::text::quoted(&template)));
         self.regex(regex.at("path_template")?).map(Rule::Path)
     }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::http::Config;
-use super::{Decoder, Locate, Result, each, invalid};
+use super::{Decoder, Locate, Result, each, invalid, reject_if_set};
 use crate::matcher::{Place, StringMatcher};
 use crate::policy::{HeaderKey, OverrideKeys, Overrides, RbacFilter, Route, RouteTable, VirtualHost, is_valid_domain};
 use crate::resource::pb;
@@ -43,6 +43,7 @@ impl Decoder<'_> {
     fn virtual_host(&mut self, bytes: &[u8], keys: &mut OverrideKeys) -> Result<VirtualHost> {
         let (host, routes) = self.decode_around::<pb::route::VirtualHost>(bytes, ROUTES_TAG)?;
         self.routes.spend(routes.len()).at("routes")?;
+        reject_if_set(&[("require_tls", host.require_tls != 0)])?;
         let domains = each("domains", host.domains, |mut domain| {
             if !is_valid_domain(&domain) {
                 return invalid(format_args!(
@@ -54,12 +55,19 @@ impl Decoder<'_> {
         })?;
         check_retries(host.retry_policy.as_ref()).at("retry_policy")?;
         let overrides = self.overrides(&host.typed_per_filter_config, keys)?;
-        let routes = each("routes", routes, |bytes| self.route(self.decode(bytes)?, keys))?;
+        let mut widened_by = None;
+        let routes = each("routes", routes, |bytes| self.route(self.decode(bytes)?, keys, &mut widened_by))?;
         Ok(VirtualHost::new(host.name, domains, routes.into_iter().flatten().collect(), overrides))
     }
 
-    /// `None` for a route that A28 says to skip.
-    fn route(&mut self, route: pb::route::Route, keys: &mut OverrideKeys) -> Result<Option<Route>> {
+    /// `None` for a route that A28 says to skip. `widened_by` is a match field that was ignored,
+    /// in this route or an earlier one.
+    fn route(
+        &mut self,
+        route: pb::route::Route,
+        keys: &mut OverrideKeys,
+        widened_by: &mut Option<&str>,
+    ) -> Result<Option<Route>> {
         let matcher = route.r#match.at("match")?;
         if !matcher.query_parameters.is_empty() {
             return Ok(None);
@@ -93,9 +101,14 @@ impl Decoder<'_> {
             ("filter_state", !matcher.filter_state.is_empty()),
             ("cookies", !matcher.cookies.is_empty()),
         ];
-        if let Some((field, _)) = ignored.iter().find(|(_, is_set)| *is_set && !overrides.0.is_empty()) {
-            return invalid("it is not supported, and ignoring it would widen the route's RBAC override")
-                .at(format_args!("match.{field}"));
+        *widened_by = ignored.iter().find(|(_, is_set)| *is_set).map(|(field, _)| *field).or(*widened_by);
+        // A widened route would apply its own override to other requests, or hide a later one.
+        if let Some(field) = widened_by.filter(|_| !overrides.0.is_empty()) {
+            return invalid(format_args!(
+                "match.{field} of this or an earlier route is not supported, \
+                 and ignoring it would change which requests this RBAC override applies to"
+            ))
+            .at(OVERRIDES);
         }
         let serves = matches!(route.action, Some(Action::NonForwardingAction(_)));
         Ok(Some(Route { name: route.name, path, headers: headers.into(), fraction, serves, overrides }))

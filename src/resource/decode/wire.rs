@@ -42,6 +42,10 @@ pub(super) fn decode_around<T: Message + Default>(
     Ok((message, elements))
 }
 
+pub(super) fn has_field(mut bytes: &[u8], tag: u32) -> bool {
+    std::iter::from_fn(|| next_field(&mut bytes)).any(|(found, _)| found == u64::from(tag))
+}
+
 /// With no schema, anything that parses as a message is counted as one: an upper bound.
 fn count_fields(mut bytes: &[u8], depth: usize, fields: &mut Budget) -> Result<()> {
     while let Some((_, payload)) = next_field(&mut bytes) {

@@ -9,8 +9,8 @@
 pub enum Limit {
     /// Bytes in one ADS response. Default: 128 MiB.
     MessageBytes,
-    /// Protobuf fields in one part of a resource, such as a chain, a route or a filter. A field of
-    /// two bytes can decode to hundreds, so this is what bounds memory. Default: 1,000,000.
+    /// Protobuf fields, at any depth, in one filter chain, virtual host or route. A field of two
+    /// bytes can decode to hundreds, so this is what bounds memory. Default: 1,000,000.
     MessageFields,
     /// Filter chains. Default: 200,000.
     FilterChains,
@@ -18,9 +18,9 @@ pub enum Limit {
     MatchEntries,
     /// Entries in the compiled filter-chain table. Default: 4,000,000.
     TableEntries,
-    /// Virtual hosts and routes. Default: 500,000.
+    /// Virtual hosts and routes. Default: 200,000.
     Routes,
-    /// RBAC policies. Default: 100,000.
+    /// RBAC policies. Default: 50,000.
     Policies,
     /// Nesting of RBAC rules. Default: 32. Protobuf decoding itself stops at about 48.
     RuleDepth,
@@ -44,8 +44,8 @@ impl Limit {
             Self::FilterChains => (200_000, "filter chains"),
             Self::MatchEntries => (2_000_000, "match entries"),
             Self::TableEntries => (4_000_000, "entries in the filter-chain table"),
-            Self::Routes => (500_000, "virtual hosts and routes"),
-            Self::Policies => (100_000, "RBAC policies"),
+            Self::Routes => (200_000, "virtual hosts and routes"),
+            Self::Policies => (50_000, "RBAC policies"),
             Self::RuleDepth => (32, "levels of nested rules"),
             Self::RegexBytes => (1 << 20, "bytes of compiled regex"),
             Self::TotalRegexBytes => (256 << 20, "bytes of compiled regexes in all"),

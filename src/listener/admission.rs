@@ -53,10 +53,11 @@ enum Stage {
     Uninspected(Inspection, Unmatched),
 }
 
-struct Unmatched {
-    shared: Arc<Shared>,
-    terms: Arc<Terms>,
-    open: Slot,
+/// A connection that has a place, but no chain yet.
+pub(super) struct Unmatched {
+    pub(super) shared: Arc<Shared>,
+    pub(super) terms: Arc<Terms>,
+    pub(super) open: Slot,
 }
 
 impl Admitted {
@@ -135,7 +136,7 @@ impl Unmatched {
         None
     }
 
-    fn choose_chain(
+    pub(super) fn choose_chain(
         self,
         addresses: Addresses,
         inspected: Option<Option<Box<Hello>>>,

@@ -30,7 +30,7 @@ pub(crate) struct Options {
 /// Builds an [`XdsListener`].
 #[must_use]
 pub struct ListenerBuilder {
-    options: Options,
+    pub(super) options: Options,
     stream_options: StreamOptions,
     credentials: Credentials,
     pub(super) backoff: Backoff,

@@ -11,6 +11,7 @@ use super::Shared;
 use super::accept::Acceptor;
 use super::machine::{Config, Machine, Outcome};
 use super::stats::Refusal;
+use crate::thread::off_worker;
 use crate::throttle::throttled;
 use crate::{Error, ErrorKind, Listener, RouteConfiguration, Watch, WatchState, XdsClient, retry};
 
@@ -180,15 +181,6 @@ impl Drop for Driver {
             )
         };
         self.shared.close(std::thread::panicking().then(panicked), None);
-    }
-}
-
-async fn off_worker<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(work).await.map_err(tokio::task::JoinError::try_into_panic) {
-        Ok(done) => done,
-        Err(Ok(panic)) => std::panic::resume_unwind(panic),
-        // The runtime is shutting down.
-        Err(Err(_)) => std::future::pending().await,
     }
 }
 

@@ -1,8 +1,5 @@
 //! Which configuration is in force (gRFC A36): modes, the address check and warming. There is no I/O.
 
-#[cfg(test)]
-mod tests;
-
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;

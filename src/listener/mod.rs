@@ -17,6 +17,8 @@ mod machine;
 mod read_ahead;
 mod running;
 mod shared;
+#[cfg(test)]
+mod simulation;
 mod socket;
 mod stats;
 mod status;

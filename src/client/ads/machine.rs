@@ -22,7 +22,7 @@ const TIMEOUT_AFTER: Duration = Duration::from_secs(30);
 pub(super) struct Machine {
     pub(super) links: Vec<Link>,
     /// `None` is the authority of names that are not `xdstp:` ones.
-    authorities: BTreeMap<Option<String>, Authority>,
+    pub(super) authorities: BTreeMap<Option<String>, Authority>,
     keep_deleted: bool,
     last_id: u64,
     log: Throttle,

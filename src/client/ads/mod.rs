@@ -7,6 +7,8 @@ mod driver;
 mod link;
 mod machine;
 mod response;
+#[cfg(test)]
+pub(crate) mod simulated;
 mod stats;
 #[cfg(test)]
 mod tests;

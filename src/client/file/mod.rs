@@ -41,7 +41,15 @@ impl Resource {
 }
 
 fn parse(text: &str, validator: &Validator) -> Result<Vec<Resource>, Error> {
-    document::resources(text, validator.budget(Limit::YamlNodes)).map_err(|cause| Error::new(ErrorKind::File, cause))
+    // At the deepest nesting allowed, the parsers need more than a thread's usual stack.
+    const STACK_BYTES: usize = 32 << 20;
+    let read = || document::resources(text, validator.budget(Limit::YamlNodes));
+    let resources = std::thread::scope(|scope| {
+        let reader =
+            std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, read).map_err(|e| e.to_string())?;
+        reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    });
+    resources.map_err(|cause| Error::new(ErrorKind::File, cause))
 }
 
 fn read_file(path: &Path, validator: &Validator) -> Result<Vec<Resource>, Error> {

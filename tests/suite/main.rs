@@ -1,2 +1,29 @@
-//! x
+//! The library and the command line, through their public interfaces and real loopback sockets.
+//!
+//! It is one binary because each takes long to link.
+
+mod ads;
+mod bootstrap;
+mod cli;
+mod cli_bootstrap;
 mod descriptors;
+mod drain;
+#[path = "../../examples/support/echo.rs"]
+mod echo;
+mod examples;
+mod files;
+mod fixtures;
+mod in_place;
+mod inspector;
+
+mod limits;
+mod listener;
+mod observability;
+mod policy;
+mod policy_model;
+mod regex;
+mod server;
+mod soak;
+mod support;
+mod tls;
+mod validation;

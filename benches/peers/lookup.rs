@@ -1,0 +1,56 @@
+//! One filter-chain lookup, for varied addresses that all hit.
+//!
+//! grpc-go's is private, so a test of ours is compiled into a copy of its module.
+
+use std::hint::black_box;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Instant;
+
+use xds_listener::testing::{ChainSpec, ListenerSpec};
+use xds_listener::{Resource, Validator};
+
+use crate::server::{Kind, Programs, run};
+use crate::workloads::host;
+use crate::{Figures, Result};
+
+const ADDRESSES: usize = 4096;
+const PASSES: usize = 2000;
+
+pub(crate) fn build_go(programs: &Programs) -> Result<PathBuf> {
+    let module = run(Command::new("go").current_dir("tests/interop").args([
+        "list",
+        "-m",
+        "-f",
+        "{{.Dir}}",
+        "google.golang.org/grpc",
+    ]))?;
+    let (copy, program) = (programs.folder.join("grpc-go"), programs.folder.join("go_lookup"));
+    let _ = std::fs::remove_dir_all(&copy);
+    run(Command::new("cp").args(["-r", "--no-preserve=mode", module.trim()]).arg(&copy))?;
+    std::fs::copy("tests/interop/testdata/lookup_test.go", copy.join("internal/xds/server/lookup_cost_test.go"))?;
+    run(Command::new("go").current_dir(&copy).args(["test", "-c", "-o"]).arg(&program).arg("./internal/xds/server"))?;
+    Ok(program)
+}
+
+pub(crate) fn measure(kind: Kind, chains: u32, go: &Path) -> Result<Figures> {
+    if kind == Kind::Go {
+        let output = run(Command::new(go)
+            .args(["-test.run=^TestLookupCost$", "-test.benchtime=300ms"])
+            .env("CHAINS", chains.to_string()))?;
+        return Ok(vec![("ns each", output.lines().next().unwrap_or_default().parse()?)]);
+    }
+    let local = SocketAddr::from(([127, 0, 0, 1], 80));
+    let specs = (0..chains).map(|n| ChainSpec::new("a").source(&format!("{}/32", host(n))));
+    let listener = Validator::default()
+        .listener(Resource::from(specs.fold(ListenerSpec::new(local), ListenerSpec::chain)).bytes())?;
+    let remotes: Vec<SocketAddr> = (0..ADDRESSES).map(|_| (host(fastrand::u32(..chains)), 40_000).into()).collect();
+    let began = Instant::now();
+    for _ in 0..PASSES {
+        for remote in &remotes {
+            black_box(listener.chain_for(black_box(local), *remote)?);
+        }
+    }
+    Ok(vec![("ns each", began.elapsed().as_secs_f64() * 1e9 / (PASSES * ADDRESSES) as f64)])
+}

@@ -1,0 +1,144 @@
+//! Reading the bootstrap.
+
+use serde_json::{Value, json};
+use xds_listener::testing::*;
+use xds_listener::*;
+
+use crate::support::json::{bootstrap, file_watcher, fixture, with};
+use crate::support::*;
+
+fn load(fields: Value) -> Result<Bootstrap, Error> {
+    Bootstrap::from_json(&bootstrap("127.0.0.1:1", fields).to_string())
+}
+
+fn of_server(fields: Value) -> Value {
+    json!({"xds_servers": [with(json!({"server_uri": "host:1", "channel_creds": [{"type": "insecure"}]}), fields)]})
+}
+
+#[test]
+fn errors_name_the_field_and_the_cause() {
+    let uri = |uri: &str| of_server(json!({"server_uri": uri}));
+    let files = |config| json!({"certificate_providers": {"p": file_watcher(config)}});
+    let every = |interval| files(json!({"ca_certificate_file": "a", "refresh_interval": interval}));
+    for (fields, expected) in [
+        (json!({"xds_servers": []}), "xds_servers: it is missing or empty"),
+        (json!({"xds_servers": {}}), "xds_servers: it must be a list"),
+        (json!({"xdsServers": []}), "xds_servers: it is also given as xdsServers"),
+        (uri(""), "xds_servers[0].server_uri: it is missing"),
+        (uri("http://host:1"), "is not a supported gRPC target"),
+        (uri("dns://8.8.8.8/host"), "is not a supported gRPC target"),
+        (uri("host:99999"), "has no valid port"),
+        (uri("a b:1"), "has no valid host"),
+        (uri("unix://relative"), "has no socket path"),
+        (of_server(json!({"channel_creds": null})), "xds_servers[0].channel_creds: no supported type"),
+        (
+            of_server(
+                json!({"channel_creds": [{"type": "tls", "config": {"certificate_file": "a"}}, {"type": "insecure"}]}),
+            ),
+            "channel_creds[0].config: ",
+        ),
+        (
+            of_server(json!({"call_creds": [{"type": "jwt_token_file"}]})),
+            "call_creds[0].config.jwt_token_file: it is missing",
+        ),
+        (json!({"node": {"id": 7}}), "node.id: it must be a string"),
+        (json!({"node": {"metadata": []}}), "node.metadata: it must be an object"),
+        (files(json!({})), "certificate_providers[\"p\"].config: it names no file"),
+        (every(json!("10m")), "refresh_interval: it must be a positive number of seconds"),
+        (every(json!("0s")), "refresh_interval: "),
+        (every(json!(60)), "refresh_interval: "),
+        (
+            json!({"authorities": {"a": {"client_listener_resource_name_template": "xdstp://b/%s"}}}),
+            "must start with xdstp://a/",
+        ),
+        (json!({"server_listener_resource_name_template": "xdstp://a/t/%s"}), "\"a\" is not listed in authorities"),
+    ] {
+        assert_has(load(fields).expect_err(expected), &[expected]);
+    }
+    assert_has(
+        Bootstrap::from_json("{\"node\": {}, \"node\": {}}").unwrap_err(),
+        &["\"node\" appears twice", "line 1"],
+    );
+}
+
+#[test]
+fn every_form_of_target_and_unknown_things_load() {
+    for uri in [
+        "host",
+        "host:1",
+        "dns:///host:1",
+        "dns:host",
+        "[::1]:1",
+        "::1",
+        "unix:a",
+        "unix:/a",
+        "unix:///a",
+        "unix:////a",
+    ] {
+        let server = of_server(json!({"server_uri": uri, "server_features": [1, {}, "new"], "new": 1}));
+        assert!(load(with(server, json!({"certificate_providers": {"p": {"plugin_name": "new"}}}))).is_ok(), "{uri}");
+    }
+}
+
+#[test]
+fn bootstrap_as_people_save_it_is_the_same_bootstrap() {
+    let (folder, clean) =
+        (tempfile::tempdir().unwrap(), Bootstrap::from_file("tests/fixtures/bootstrap/fallback.json").unwrap());
+    let text = format!("{:#}", with(fixture("bootstrap/fallback.json"), json!({"authorities": null})));
+    let camel = [
+        ("xds_servers", "xdsServers"),
+        ("server_uri", "serverUri"),
+        ("sub_zone", "subZone"),
+        ("ca_certificate_file", "caCertificateFile"),
+    ];
+    let camel = camel.iter().fold(text.clone(), |text, (snake, camel)| text.replace(snake, camel));
+    for saved in as_people_save(&text).into_iter().chain([camel.into()]) {
+        assert_eq!(Bootstrap::from_file(write(&folder, "b.json", saved)).unwrap(), clean);
+    }
+    let unmarked: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for saved in [unmarked, b"{\"node\": {\"id\": \"caf\xe9\"}}".into()] {
+        assert_has(Bootstrap::from_file(write(&folder, "b.json", saved)).unwrap_err(), &["b.json", "save it as UTF-8"]);
+    }
+}
+
+#[tokio::test]
+async fn template_is_needed_at_the_start_unless_code_names_the_listener_and_providers_only_for_tls() {
+    let plane = ControlPlane::start().await.unwrap();
+    let client =
+        || crate::ads::builder(&bootstrap(plane.server_uri(), json!({"server_listener_resource_name_template": null})));
+    assert_has(
+        XdsListener::new(bind("127.0.0.1:0"), client().build().unwrap()).unwrap_err(),
+        &["server_listener_resource_name_template"],
+    );
+    let (address, _) = serve(client().listener_name(|_| "mine".into()).build().unwrap(), "127.0.0.1:0");
+    let reply = async |chain| plane.reply(&plane.set(ListenerSpec::new(address).name("mine").chain(chain))).await;
+    assert_eq!(reply(ChainSpec::new("a")).await, Ok(()));
+    assert_has(reply(ChainSpec::new("a").tls("default")).await.unwrap_err(), &["certificate_providers"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn server_can_wait_for_a_bootstrap_that_is_written_late() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, text) = (folder.path().join("late.json"), bootstrap("host:1", json!({})).to_string());
+    assert_has(Bootstrap::wait_for_file(&path, 5 * SECOND).await.unwrap_err(), &["after waiting 5s", "late.json"]);
+    let agent = async {
+        for written in [&text[..10], &text] {
+            tokio::time::sleep(10 * SECOND).await;
+            write(&folder, "late.json", written);
+        }
+    };
+    assert_eq!(tokio::join!(Bootstrap::wait_for_file(&path, 60 * SECOND), agent).0.unwrap().node_id(), "test-node");
+}
+
+#[tokio::test]
+async fn from_env_gives_the_whole_process_one_client_and_an_empty_variable_is_unset() {
+    let socket = tempfile::tempdir().unwrap().path().with_extension("xds");
+    let config = bootstrap(&format!("unix:{}", socket.display()), json!({}));
+    let shell = format!("export GRPC_XDS_BOOTSTRAP= SOCKET={} GRPC_XDS_BOOTSTRAP_CONFIG='{config}'", socket.display());
+    let None = in_child(&shell) else { return std::fs::remove_file(socket).unwrap() };
+    let plane = ControlPlane::start_unix(std::env::var("SOCKET").unwrap()).await.unwrap();
+    for _ in 0..2 {
+        crate::ads::push(&plane, &serve(AdsClient::from_env().unwrap(), "127.0.0.1:0").1, "a").await;
+    }
+    assert_eq!(plane.streams_opened(), 1);
+}

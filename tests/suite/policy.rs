@@ -1,0 +1,334 @@
+//! Routes and RBAC, as requests meet them.
+
+use std::sync::mpsc;
+
+use serde_json::{Value, json};
+use tonic::Code;
+use xds_listener::testing::*;
+use xds_listener::*;
+
+use crate::echo::{STREAMING, UNARY};
+use crate::support::frames::Frames;
+use crate::support::json::*;
+use crate::support::*;
+
+async fn apply(rig: &Rig, chain: Value) -> Client {
+    rig.apply(resource(&listener(rig.address, json!([chain])))).await;
+    rig.connect().await
+}
+
+/// Holds one permission against calls that it must match and calls that it must not, under DENY.
+async fn check(rig: &Rig, permission: Value, hits: &[Call], misses: &[Call]) {
+    let client = apply(rig, guarded(&[rules("DENY", permission.clone(), anything())])).await;
+    for (calls, is_hit) in [(hits, true), (misses, false)] {
+        for call in calls {
+            assert_eq!(client.code(call).await == Code::PermissionDenied, is_hit, "{permission} {call:?}");
+        }
+    }
+}
+
+fn header(name: &str, fields: Value) -> Value {
+    json!({"header": with(json!({"name": name}), fields)})
+}
+
+#[tokio::test]
+async fn no_spelling_of_a_denied_path_reaches_its_handler() {
+    let rig = Rig::start().await;
+    for permission in [json!({"urlPath": {"path": {"exact": UNARY}}}), header(":path", json!({"exactMatch": UNARY}))] {
+        apply(&rig, guarded(&[rules("DENY", permission, anything())])).await;
+        let service = "/grpc.examples.echo.Echo";
+        let tails = [
+            "UnaryEcho",
+            "UnaryEcho?x",
+            "UnaryEcho#x",
+            "UnaryEcho;x",
+            "UnaryEcho/",
+            "/UnaryEcho",
+            "./UnaryEcho",
+            "x/../UnaryEcho",
+            "%55naryEcho",
+        ];
+        let others = [
+            UNARY[1..].into(),
+            format!("/{UNARY}"),
+            format!("/x/..{UNARY}"),
+            format!("{service}%2FUnaryEcho"),
+            "*".into(),
+            String::new(),
+        ];
+        for path in tails.iter().map(|tail| format!("{service}/{tail}")).chain(others).chain([STREAMING.into()]) {
+            for host in [":authority", "host"] {
+                let mut client = Frames::connect(&rig.dial()).await;
+                client.start(1, &path, &[(host, "a")], true).await;
+                assert_eq!(client.is_served(1).await, path == STREAMING, "{path}");
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn routes_rbac_and_the_service_see_one_authority() {
+    let rig = Rig::start().await;
+    let nested =
+        json!({"orRules": {"rules": [{"andRules": {"rules": [header("Host", json!({"exactMatch": "admin"}))]}}]}});
+    let client = apply(&rig, guarded(&[rules("DENY", nested, anything())])).await;
+    assert_eq!(client.call(&Call::unary().header("host", "echo.test"), "host?").await.unwrap(), "None");
+    for (headers, is_served) in [
+        (&[("host", "other")][..], true),
+        (&[("host", "admin")], false),
+        (&[(":authority", "admin")], false),
+        (&[(":authority", "admin"), ("host", "other")], false),
+        (&[(":authority", "x@admin")], false),
+        (&[("host", "x@admin")], false),
+        (&[("host", "other"), ("host", "other")], false),
+        (&[], false),
+    ] {
+        let mut client = Frames::connect(&rig.dial()).await;
+        client.start(1, UNARY, headers, true).await;
+        assert_eq!(client.is_served(1).await, is_served, "{headers:?}");
+    }
+}
+
+#[tokio::test]
+async fn headers_are_matched_as_a41_says() {
+    let (rig, none) = (Rig::start().await, Call::unary);
+    let x = |value: &[u8]| none().header("x", value);
+    let bin = |value: &str| none().header("x-bin", value);
+    check(
+        &rig,
+        header("X", json!({"exactMatch": "a,b"})),
+        &[x(b"a").header("x", "b"), x(b"a,b")],
+        &[x(b"a"), x(b"b").header("x", "a")],
+    )
+    .await;
+    check(
+        &rig,
+        header("x-bin", json!({"exactMatch": "YQ"})),
+        &[bin("YQ"), bin("YQ=="), bin("YR")],
+        &[bin("Yg"), bin("a")],
+    )
+    .await;
+    check(
+        &rig,
+        header("x-bin", json!({"exactMatch": "YQ,Yg"})),
+        &[bin("YQ==").header("x-bin", "Yg="), bin("YQ, Yg")],
+        &[bin("YQYg")],
+    )
+    .await;
+    check(&rig, header("x", json!({"suffixMatch": "z"})), &[x(b"\xffz")], &[x(b"z\xff"), none()]).await;
+    check(&rig, header("x", json!({"presentMatch": true})), &[x(b"")], &[none()]).await;
+    check(&rig, header("x", json!({"presentMatch": true, "invertMatch": true})), &[none()], &[x(b"")]).await;
+    check(&rig, header("x", json!({"exactMatch": "a", "invertMatch": true})), &[x(b"b")], &[x(b"a"), none()]).await;
+    let missing_is_empty = json!({"exactMatch": "a", "invertMatch": true, "treatMissingHeaderAsEmpty": true});
+    check(&rig, header("x", missing_is_empty), &[none()], &[x(b"a")]).await;
+    check(
+        &rig,
+        header("x", json!({"rangeMatch": {"start": -1, "end": 2}})),
+        &[x(b"-1"), x(b"+1")],
+        &[x(b"2"), x(b"1.0"), x(b"")],
+    )
+    .await;
+    check(&rig, header("te", json!({"presentMatch": true})), &[], &[none()]).await;
+    check(&rig, header(":method", json!({"exactMatch": "POST"})), &[none()], &[]).await;
+}
+
+#[tokio::test]
+async fn uri_templates_match_as_in_envoy() {
+    let rig = Rig::start().await;
+    for (template, hits, misses) in [
+        ("/a.B/*", &["/a.B/Get", "/a.B/Get?x"][..], &["/a.B/", "/a.B/x/y", "/aXB/Get"][..]),
+        ("/*/Get", &["/a.B/Get"], &["//Get", "/a/b/Get"]),
+        ("/a/**", &["/a/", "/a/b/c"], &["/a", "/b/a/c"]),
+        ("/{x}/{y=v1/**}.txt", &["/a/v1/b/c.txt"], &["/a/v2/b.txt", "/a/v1/b.txt2"]),
+        ("/a/", &["/a/"], &["/a"]),
+    ] {
+        let config = any(
+            "envoy.extensions.path.match.uri_template.v3.UriTemplateMatchConfig",
+            json!({"pathTemplate": template}),
+        );
+        let calls = |paths: &[&str]| paths.iter().map(|path| Call::to(path)).collect::<Vec<_>>();
+        check(&rig, json!({"uriTemplate": {"typedConfig": config}}), &calls(hits), &calls(misses)).await;
+    }
+}
+
+#[tokio::test]
+async fn constant_rules_keep_their_place_and_are_reported_once_per_update() {
+    let (logs, rig) = (Logs::capture(), Rig::start().await);
+    let (jwt, call) = (json!({"metadata": {"filter": "envoy.filters.http.jwt_authn"}}), [Call::unary()]);
+    check(&rig, json!({"andRules": {"rules": [anything(), jwt]}}), &[], &call).await;
+    assert_eq!(logs.count("policy \"p\": it tests metadata"), 1);
+    check(&rig, json!({"notRule": jwt}), &call, &[]).await;
+    check(&rig, json!({"metadata": {"invert": true}}), &call, &[]).await;
+    check(&rig, json!({"notRule": {"requestedServerName": {"exact": "a"}}}), &call, &[]).await;
+    assert_eq!(logs.count("it tests requested_server_name"), 1);
+    check(&rig, json!({"orRules": {"rules": []}}), &[], &call).await;
+    assert_eq!(logs.count("no longer has parts that cannot work"), 1);
+}
+
+#[tokio::test]
+async fn ipv4_peer_on_a_dual_stack_socket_does_not_escape_an_ipv4_deny() {
+    let rig = Setup { bind: "[::]:0", ..Setup::default() }.start().await;
+    let deny = RbacSpec::deny().policy("secret-name", PolicySpec::any().source("127.0.0.2/32"));
+    rig.apply_chain(ChainSpec::new("a").rbac("authz", deny)).await;
+    let status = rig.dial().from("127.0.0.2").connect().await.unwrap().call(&Call::unary(), "").await.unwrap_err();
+    assert_eq!(status.code(), Code::PermissionDenied);
+    assert!(!status.message().contains("secret-name"));
+    assert_eq!(rig.dial().code(&Call::unary()).await, Some(Code::Ok));
+}
+
+#[tokio::test]
+async fn principal_is_the_uris_else_the_dns_names_else_the_subject_else_empty() {
+    let rig = Rig::start().await;
+    let optional = tls(json!({"validationContext": roots()}), json!({}));
+    let anonymous = rig.dial().tls(rig.authority.pem(), None);
+    for (name, dial, is_match) in [
+        (json!({"exact": "b:c"}), rig.dial_as(&["a:b", "b:c"]), true),
+        (json!({"exact": "dns"}), rig.dial_as(&["other", "dns", "CN=x"]), true),
+        (json!({"exact": "dns"}), rig.dial_as(&["a:b", "dns"]), false),
+        (json!({"exact": r"CN=a\,b"}), rig.dial_as(&["CN=a,b", "127.0.0.1"]), true),
+        (json!({"exact": "CN=x"}), rig.dial_as(&["dns", "CN=x"]), false),
+        (json!({"exact": ""}), anonymous.clone(), true),
+        (json!({"safeRegex": {"regex": ".+"}}), anonymous.clone(), false),
+        (Value::Null, anonymous, true),
+    ] {
+        let chain = guarded(&[rules("ALLOW", anything(), json!({"authenticated": {"principalName": name}}))]);
+        rig.apply(resource(&listener(rig.address, json!([with(chain, optional.clone())])))).await;
+        assert_eq!(
+            dial.code(&Call::unary()).await,
+            Some(if is_match { Code::Ok } else { Code::PermissionDenied }),
+            "{name}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn routes_hide_binary_headers_skip_what_clients_skip_and_draw_fractions() {
+    let rig = Rig::start().await;
+    let served = async |routes_: Value, call: &Call, times| {
+        let (client, mut count) = (apply(&rig, chain(json!({"routeConfig": routes(routes_)}))).await, 0);
+        for _ in 0..times {
+            count += usize::from(client.code(call).await == Code::Ok);
+        }
+        count
+    };
+    let call = Call::unary().header("x-bin", "YQ");
+    assert_eq!(
+        served(json!([route(json!({"prefix": "", "headers": [{"name": "x-bin", "presentMatch": true}]}))]), &call, 1)
+            .await,
+        0
+    );
+    assert_eq!(served(json!([route(json!({"prefix": "", "queryParameters": [{"name": "q"}]}))]), &call, 1).await, 0);
+    assert_eq!(
+        served(
+            json!([{"match": {"prefix": ""}, "route": {"clusterHeader": "c"}}, route(json!({"prefix": ""}))]),
+            &call,
+            1
+        )
+        .await,
+        1
+    );
+    assert_eq!(
+        served(json!([{"match": {"prefix": ""}, "redirect": {}}, route(json!({"prefix": ""}))]), &call, 1).await,
+        0
+    );
+    for (numerator, denominator, expected) in [
+        (0, "HUNDRED", 0..=0),
+        (u32::MAX, "HUNDRED", 200..=200),
+        (50, "HUNDRED", 50..=150),
+        (5000, "TEN_THOUSAND", 50..=150),
+        (500_000, "MILLION", 50..=150),
+    ] {
+        let matcher = json!({"prefix": "", "runtimeFraction": {"defaultValue": {"numerator": numerator, "denominator": denominator}}});
+        assert!(expected.contains(&served(json!([route(matcher)]), &call, 200).await), "{numerator} in {denominator}");
+    }
+}
+
+#[tokio::test]
+async fn override_of_the_wrong_type_fails_rpcs_and_disabled_turns_nothing_off() {
+    let rig = Rig::start().await;
+    let fault = any("envoy.extensions.filters.http.fault.v3.HTTPFault", json!({}));
+    let deny = any(RBAC_OVERRIDE, json!({"rbac": {"rules": {}}}));
+    let disabled = any("envoy.config.route.v3.FilterConfig", json!({"config": deny, "disabled": true}));
+    for (key, config, expected) in [
+        ("rbac0", &fault, Code::Unavailable),
+        ("router", &fault, Code::Unavailable),
+        ("router", &deny, Code::Unavailable),
+        ("other", &deny, Code::Ok),
+        ("rbac0", &disabled, Code::PermissionDenied),
+    ] {
+        let only = with(route(json!({"prefix": ""})), json!({"typedPerFilterConfig": {key: config}}));
+        let client =
+            apply(&rig, chain(json!({"routeConfig": routes(json!([only])), "httpFilters": filters(&[json!({})])})))
+                .await;
+        assert_eq!(client.code(&Call::unary()).await, expected, "{key} {config}");
+    }
+}
+
+struct Recorder(String, mpsc::Sender<String>);
+
+impl AuditLogger for Recorder {
+    fn log(&self, event: &AuditEvent<'_>) {
+        let entry = format!("{} {} {} {}", self.0, event.rpc_method(), event.matched_rule(), event.authorized());
+        self.1.send(entry).unwrap();
+        std::panic::resume_unwind(Box::new("a logger cannot affect the RPC"));
+    }
+}
+
+fn audited(condition: &str, logger: Value) -> Value {
+    let mut config = rules("ALLOW", json!({"urlPath": {"path": {"exact": UNARY}}}), anything());
+    config["rules"]["auditLoggingOptions"] =
+        json!({"auditCondition": condition, "loggerConfigs": [{"auditLogger": {"typedConfig": logger}}]});
+    guarded(&[config])
+}
+
+#[tokio::test]
+async fn users_audit_logger_gets_its_configuration_and_the_decisions_asked_for() {
+    let (sender, entries) = mpsc::channel();
+    let factory = move |config: &str| {
+        if config.contains("bad") { Err("no good".into()) } else { Ok(Recorder(config.into(), sender.clone())) }
+    };
+    let rig = Setup { validator: Validator::builder().audit_logger("mine", factory), ..Setup::default() }.start().await;
+    let logger = |value| any("udpa.type.v1.TypedStruct", json!({"typeUrl": "example/mine", "value": value}));
+    let (allowed, denied) = (format!("{{\"n\":1}} {UNARY} p true"), format!("{{\"n\":1}} {STREAMING}  false"));
+    for (condition, expected) in [
+        ("NONE", vec![]),
+        ("ON_ALLOW", vec![&allowed]),
+        ("ON_DENY", vec![&denied]),
+        ("ON_DENY_AND_ALLOW", vec![&allowed, &denied]),
+    ] {
+        let client = apply(&rig, audited(condition, logger(json!({"n": 1})))).await;
+        assert_eq!(
+            (client.code(&Call::unary()).await, client.code(&Call::streaming()).await),
+            (Code::Ok, Code::PermissionDenied)
+        );
+        assert_eq!(entries.try_iter().collect::<Vec<_>>().iter().collect::<Vec<_>>(), expected);
+    }
+    let bad = listener(rig.address, json!([audited("NONE", logger(json!({"bad": true})))]));
+    assert_has(rig.xds.set(resource(&bad)).unwrap_err(), &["rejects its configuration: no good"]);
+}
+
+#[tokio::test]
+async fn stdout_logger_writes_a_json_line_for_each_decision() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = std::env::var("AUDIT").unwrap_or(write(&folder, "stdout", ""));
+    let entry = || {
+        std::fs::read_to_string(&path)
+            .unwrap()
+            .lines()
+            .find_map(|line| Some(line[line.find("{\"grpc_audit")?..].to_owned()))
+    };
+    if in_child(&format!("export AUDIT={path}; mkfifo {path}.pipe; tee {path} <{path}.pipe & exec >{path}.pipe"))
+        .is_none()
+    {
+        let rig = Rig::start().await;
+        let logger = any("envoy.extensions.rbac.audit_loggers.stream.v3.StdoutAuditLog", json!({}));
+        let chain = with(audited("ON_DENY", logger), tls(json!({"validationContext": roots()}), json!({})));
+        rig.apply(resource(&listener(rig.address, json!([chain])))).await;
+        assert_eq!(rig.dial_as(&[FRONTEND]).code(&Call::to("/a\"b")).await, Some(Code::PermissionDenied));
+        return until(async || entry().is_some()).await;
+    }
+    let mut entry = serde_json::from_str::<Value>(&entry().unwrap()).unwrap()["grpc_audit_log"].take();
+    assert_eq!(entry["timestamp"].take().as_str().unwrap().len(), "2030-01-01T00:00:00.000000000Z".len());
+    let expected = json!({"timestamp": null, "rpc_method": "/a\"b", "principal": FRONTEND, "policy_name": "", "matched_rule": "", "authorized": false});
+    assert_eq!(entry, expected);
+}

@@ -1,0 +1,125 @@
+//! Regexes mean what they mean in RE2. The interoperation tests hold the same cases against Go.
+
+use serde_json::json;
+use xds_listener::tooling::{self, Probe, Verdict};
+use xds_listener::{Listener, Validator};
+
+use crate::support::json::*;
+
+/// A pattern, the values that it matches, and those that it does not.
+#[rustfmt::skip]
+pub(crate) const CASES: &[(&str, &[&str], &[&str])] = &[
+    ("admin", &["admin"], &["not-admin", "admins", "Admin"]),
+    ("a|bc", &["a", "bc"], &["ac", "abc"]),
+    ("(.+/|)sa", &["sa", "x/sa"], &["/sa"]),
+    (r"\d\w\s", &["1a ", "0_\t"], &["٣a ", "1é ", "1a\u{a0}"]),
+    (r"[\D][^\W]\S", &["٣a\u{a0}"], &["1a.", "xé."]),
+    (r"é\ba\Bb", &["éab"], &[]),
+    (r"[a&&b]", &["a", "&", "b"], &["c"]),
+    (r"[a~~b][+--]", &["~,"], &["c+", "aa"]),
+    (r"[a[b]]", &["[]", "a]"], &["a"]),
+    (r"[]a][^]]", &["]a"], &["a]"]),
+    (r"[\d-z][a-]", &["-a", "z-", "5a"], &["ya"]),
+    (r"[[:alpha:][:^print:]]", &["a", "é"], &["1"]),
+    (r"\<a\>", &["<a>"], &["a"]),
+    (r"a\b{start}", &["a{start}"], &["a"]),
+    ("a{ 2}", &["a{ 2}"], &["aa"]),
+    ("/x/{id}a{,2}b{01}", &["/x/{id}a{,2}b{01}"], &["/x/{id}ab"]),
+    ("a{2}b{1,}c{0,1}?", &["aab", "aabbc"], &["ab", "aabcc"]),
+    (r"\Qa.b\E+\Q*", &["a.bb*"], &["axb*"]),
+    (r"\101\x42\x{43}\.", &["ABC."], &["ABCD"]),
+    (r"\p{Greek}\p{^Greek}\PL\pN", &["αa.٣"], &["αα.1", "aa.1"]),
+    ("(?i)a(?-i:b)(?P<name>c)", &["AbC"], &["ABC"]),
+    ("^a$ #b", &[], &["a #b", "a"]),
+];
+
+#[rustfmt::skip]
+const REJECTED: &[&str] = &[
+    "a)|(b", "(a", "[a", "a**", "a++", "*a", "a{1001}", "a{2,1}", "a{1}{2}", "(?x)a", "(?u)a", "(?=a)", "(?<!a)b", r"\u0041", r"(a)\1",
+    r"\C", r"\Z", "a\\", r"\p{Alphabetic}", r"\p{greek}", "[[:none:]]", "[z-a]", r"\x{110000}", r"[\b]",
+];
+
+pub(crate) fn compile(pattern: &str) -> Result<Listener, xds_listener::Error> {
+    let matcher = json!({"prefix": "", "headers": [{"name": "x", "stringMatch": {"safeRegex": {"regex": pattern}}}]});
+    let listener = listener(
+        "127.0.0.1:1".parse().unwrap(),
+        json!([chain(json!({"routeConfig": routes(json!([route(matcher)]))}))]),
+    );
+    Validator::default().listener(resource(&listener).bytes())
+}
+
+pub(crate) fn matches(listener: &Listener, value: &[u8]) -> bool {
+    let (address, uri) = ("127.0.0.1:1".parse().unwrap(), "http://a/".parse().unwrap());
+    let headers = [("x".parse().unwrap(), http::HeaderValue::from_bytes(value).unwrap())].into_iter().collect();
+    let probe = Probe { from: address, to: address, uri, headers, principal: None, sni: None, alpn: Vec::new() };
+    tooling::explain(listener, &[], &probe).verdict == Verdict::Allowed
+}
+
+#[test]
+fn patterns_match_whole_values_with_re2s_meaning() {
+    for (pattern, hits, misses) in CASES {
+        let listener = compile(pattern).unwrap();
+        hits.iter().for_each(|value| assert!(matches(&listener, value.as_bytes()), "{pattern} must match {value}"));
+        misses
+            .iter()
+            .for_each(|value| assert!(!matches(&listener, value.as_bytes()), "{pattern} must not match {value}"));
+    }
+}
+
+#[test]
+fn what_re2_rejects_or_we_cannot_translate_is_nacked() {
+    for pattern in REJECTED {
+        crate::support::assert_has(compile(pattern).expect_err(pattern), &["safe_regex: ", "not a usable RE2 pattern"]);
+    }
+}
+
+#[test]
+fn stray_byte_does_not_defeat_a_wildcard() {
+    assert!(matches(&compile(".*admin.*").unwrap(), b"\xffadmin\xc3"));
+}
+
+/// Go's `regexp` is RE2. Whatever both accept must mean the same, and we may accept nothing that it rejects.
+#[test]
+#[ignore = "needs Go; tests/interop/run includes it"]
+fn go_agrees_on_these_cases_and_on_random_patterns() {
+    const PIECES: &str = r"a b A k é - & ~ , : 0 1 2 . ^ $ | | * + ? ( ( ) ) [ [ [^ ] ] { } {2} {1,} {,1} (?i) (?s) (?m) (?U) (?: (?i: (?-i) < >
+        \ \d \D \w \W \s \S \b \B \A \z \Q \E \t \101 \0 \x4b \x{e9} \pL \PL \p{Lu} \p{^Ll} \p{Latin} \- \] \. [:alpha:] [:^upper:] [a-z] [^a]";
+    const LETTERS: [&str; 20] =
+        ["a", "a", "b", "A", "k", "K", "\u{212a}", "é", "É", "-", "&", "~", ",", "0", "2", "[", "]", "{", " ", "\t"];
+    let (mut rng, pieces) = (fastrand::Rng::with_seed(7), PIECES.split_whitespace().collect::<Vec<_>>());
+    let mut random =
+        |from: &[&str], most| (0..rng.usize(..=most)).map(|_| from[rng.usize(..from.len())]).collect::<String>();
+    let known = CASES.iter().map(|(pattern, hits, misses)| {
+        (pattern.to_string(), hits.iter().chain(*misses).map(|v| v.to_string()).collect())
+    });
+    let generated = (0..20_000).map(|_| (random(&pieces, 6), (0..30).map(|_| random(&LETTERS, 3)).collect()));
+    let cases: Vec<(String, Vec<String>)> = known.chain(generated).collect();
+
+    let folder = tempfile::tempdir().unwrap();
+    let questions: Vec<_> =
+        cases.iter().map(|(pattern, values)| json!({"Pattern": pattern, "Values": values})).collect();
+    let input = std::fs::File::open(crate::support::write(&folder, "cases", json!(questions).to_string())).unwrap();
+    let output = std::process::Command::new("go")
+        .args(["run", "./cmd/regex"])
+        .current_dir("tests/interop")
+        .stdin(input)
+        .output()
+        .unwrap();
+    let answers: Vec<Option<Vec<bool>>> = serde_json::from_slice(&output.stdout).unwrap();
+    let (mut compared, mut hits, mut only_go) = (0, 0, Vec::new());
+    for ((pattern, values), theirs) in cases.iter().zip(answers) {
+        let Ok(listener) = compile(pattern) else {
+            only_go.extend(theirs.map(|_| pattern));
+            continue;
+        };
+        let ours: Vec<_> = values.iter().map(|value| matches(&listener, value.as_bytes())).collect();
+        assert_eq!(Some(&ours), theirs.as_ref(), "{pattern} on {values:?}");
+        (compared, hits) = (compared + 1, hits + ours.iter().filter(|is_hit| **is_hit).count());
+    }
+    println!(
+        "{compared} patterns agree, with {hits} matches; {} only Go accepts, such as {:?}",
+        only_go.len(),
+        &only_go[..only_go.len().min(12)]
+    );
+    assert!(compared > 8000 && hits > 10_000 && only_go.len() < compared / 20);
+}

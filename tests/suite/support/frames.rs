@@ -1,0 +1,113 @@
+//! HTTP/2 by hand, for clients that no library would agree to be.
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use super::Dial;
+
+pub(crate) const DATA: u8 = 0;
+pub(crate) const HEADERS: u8 = 1;
+pub(crate) const RST_STREAM: u8 = 3;
+pub(crate) const SETTINGS: u8 = 4;
+pub(crate) const PING: u8 = 6;
+pub(crate) const GOAWAY: u8 = 7;
+pub(crate) const END_OR_ACK: u8 = 1;
+pub(crate) const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
+
+#[derive(Debug)]
+pub(crate) struct Frame {
+    pub(crate) kind: u8,
+    pub(crate) flags: u8,
+    pub(crate) stream: u32,
+    pub(crate) payload: Vec<u8>,
+}
+
+impl Frame {
+    /// The big-endian number at this offset.
+    pub(crate) fn word(&self, at: usize) -> u32 {
+        u32::from_be_bytes(self.payload[at..at + 4].try_into().unwrap())
+    }
+}
+
+/// It answers nothing unless it is told to.
+pub(crate) struct Frames(pub(crate) TcpStream);
+
+pub(crate) fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
+    [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
+}
+
+/// A request's HEADERS frame, every field a literal.
+pub(crate) fn headers(stream: u32, path: &str, extra: &[(&str, &str)]) -> Vec<u8> {
+    let fields = [(":method", "POST"), (":scheme", "http"), (":path", path)].into_iter().chain(extra.iter().copied());
+    let literal = |(name, value): (&str, &str)| {
+        [&[0, name.len() as u8], name.as_bytes(), &[value.len() as u8], value.as_bytes()].concat()
+    };
+    frame(
+        HEADERS,
+        4,
+        stream,
+        &fields.chain([("content-type", "application/grpc")]).flat_map(literal).collect::<Vec<_>>(),
+    )
+}
+
+impl Frames {
+    pub(crate) async fn connect(dial: &Dial) -> Self {
+        let mut frames = Self(dial.tcp().await.unwrap());
+        frames.send(PREFACE).await;
+        frames.next_of(SETTINGS).await.unwrap();
+        frames
+    }
+
+    pub(crate) async fn send(&mut self, bytes: &[u8]) {
+        self.0.write_all(bytes).await.unwrap();
+    }
+
+    /// Starts a call and sends an empty message.
+    pub(crate) async fn start(&mut self, stream: u32, path: &str, extra: &[(&str, &str)], is_last: bool) {
+        self.send(&[headers(stream, path, extra), frame(DATA, is_last.into(), stream, &[0; 5])].concat()).await;
+    }
+
+    /// `None` once the connection is closed.
+    pub(crate) async fn next(&mut self) -> Option<Frame> {
+        let mut head = [0; 9];
+        self.0.read_exact(&mut head).await.ok()?;
+        let mut payload = vec![0; u32::from_be_bytes([0, head[0], head[1], head[2]]) as usize];
+        self.0.read_exact(&mut payload).await.ok()?;
+        Some(Frame {
+            kind: head[3],
+            flags: head[4],
+            stream: u32::from_be_bytes(head[5..].try_into().unwrap()),
+            payload,
+        })
+    }
+
+    pub(crate) async fn next_of(&mut self, kind: u8) -> Option<Frame> {
+        loop {
+            match self.next().await? {
+                frame if frame.kind == kind => return Some(frame),
+                _ => {}
+            }
+        }
+    }
+
+    /// Whether a handler answers the call: a refusal ends the stream with no DATA.
+    pub(crate) async fn is_served(&mut self, stream: u32) -> bool {
+        while let Some(frame) = self.next().await {
+            if frame.stream == stream && (frame.kind != HEADERS || frame.flags & END_OR_ACK != 0) {
+                return frame.kind == DATA;
+            }
+        }
+        false
+    }
+
+    pub(crate) async fn closed(&mut self) {
+        while self.next().await.is_some() {}
+    }
+}
+
+/// Waits until the peer closes, and gives whatever it sent first.
+pub(crate) async fn rest_of(mut stream: impl tokio::io::AsyncRead + Unpin) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    let _ = stream.read_to_end(&mut bytes).await;
+    bytes
+}

@@ -1,4 +1,38 @@
-//! x
+//! Puts a [tonic] server on an xDS service mesh, with no sidecar.
+//!
+//! A control plane such as Istio tells the server when to serve, which filter chain each connection
+//! gets, which certificates to use and who may call what.
+//!
+//! ```no_run
+//! use tokio::net::TcpListener;
+//! use xds_listener::{AdsClient, Credentials, XdsListener, XdsServer};
+//!
+//! async fn serve(routes: tonic::service::Routes) -> Result<(), Box<dyn std::error::Error>> {
+//!     let listener = XdsListener::new(TcpListener::bind("0.0.0.0:50051").await?, AdsClient::from_env()?)?;
+//!     XdsServer::builder(Credentials::xds_or_plaintext()).add_routes(routes).serve(listener).await?;
+//!     Ok(())
+//! }
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | Serve gRPC under the control plane's TLS, routes and RBAC | [`XdsServer`] |
+//! | Serve any protocol when, and to whom, the control plane says | [`XdsListener`] |
+//! | Reach a control plane, or take configuration from elsewhere | [`AdsClient`], [`XdsClient`] |
+//! | Add certificate providers, audit loggers or limits | [`ValidatorBuilder`] |
+//! | See the mode, the counters, health and CSDS | [`ListenerHandle`], [`Admin`] |
+//! | Learn in a handler who is calling | [`ConnectionInfo`] |
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `aws-lc` (default) | Cryptography for TLS. Without it, see [`ValidatorBuilder::crypto_provider`]. |
+//! | `testing` | The `testing` module: a fake control plane, resource builders and certificates. |
+//! | `file` | `FileClient`, and resources in proto JSON or YAML. |
+//! | `google-default` | The `google_default` credentials, for Google Cloud Service Mesh. |
+//! | `cli` | The `xds-listener` command. |
+
 mod bootstrap;
 mod chain;
 mod client;
@@ -41,3 +75,24 @@ pub use crate::resource::{FilterChain, Listener, NoMatch, Resource, RouteConfigu
 pub use crate::server::{Admin, GrpcService, PolicyConnection, PolicyLayer, PolicyService, Services, XdsServer};
 pub use crate::tls::{CertificateProvider, Credentials, Identity, Roots};
 pub use crate::watch::{Watch, WatchSender, WatchState};
+
+/// Compiles the code in the README and the manual.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/tonic.md")]
+    struct Tonic;
+    #[doc = include_str!("../docs/meshes.md")]
+    struct Meshes;
+    #[doc = include_str!("../docs/security.md")]
+    struct Security;
+    #[doc = include_str!("../docs/updates.md")]
+    struct Updates;
+    #[doc = include_str!("../docs/observability.md")]
+    struct Observability;
+    #[doc = include_str!("../docs/cli.md")]
+    struct Cli;
+    #[doc = include_str!("../docs/limits.md")]
+    struct Limits;
+}

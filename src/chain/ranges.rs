@@ -1,12 +1,17 @@
-//! Longest-prefix matching by binary search over sorted, disjoint address ranges.
+//! Longest-prefix matching by searching sorted, disjoint address ranges.
 
 use super::table::Next;
+
+/// Sixteen IPv4 addresses fill a cache line, and are compared at once. A plain binary search over
+/// 100,000 chains spends most of its time on cache misses.
+const BLOCK: usize = 16;
 
 /// Each range runs from its start up to the next one's. Together they cover the address family,
 /// unless there are none.
 #[derive(Debug, Default)]
 pub(super) struct Ranges<A> {
-    starts: Box<[A]>,
+    /// The last level is the starts. Each level above has the first of every block of the one below.
+    levels: Box<[Box<[A]>]>,
     targets: Box<[Next]>,
 }
 
@@ -36,13 +41,28 @@ impl<A: Copy + Default + Ord + Into<u128> + TryFrom<u128>> Ranges<A> {
                 enclosing.push((last, target));
             }
         }
-        Self { starts: flat.iter().map(|range| range.0).collect(), targets: flat.iter().map(|range| range.1).collect() }
+        let starts = Some(flat.iter().map(|range| range.0).collect::<Vec<A>>()).filter(|starts| !starts.is_empty());
+        let summarise = |level: &Vec<A>| (level.len() > BLOCK).then(|| level.iter().copied().step_by(BLOCK).collect());
+        let mut levels: Box<[_]> = std::iter::successors(starts, summarise).map(Vec::into_boxed_slice).collect();
+        levels.reverse();
+        Self { levels, targets: flat.iter().map(|range| range.1).collect() }
     }
 
     #[inline]
     pub(super) fn get(&self, address: A) -> Option<Next> {
-        let after = self.starts.partition_point(|start| *start <= address);
-        self.targets.get(after.checked_sub(1)?).copied()
+        let mut position = 0;
+        for level in &self.levels {
+            let rest = level.get(position * BLOCK..)?;
+            let reached = match rest.first_chunk::<BLOCK>() {
+                Some(block) if size_of::<A>() == 4 => {
+                    block.iter().map(|start| u32::from(*start <= address)).sum::<u32>() as usize
+                }
+                block => block.map_or(rest, |block| block).partition_point(|start| *start <= address),
+            };
+            // Every block that is searched starts at or below the address.
+            position = position * BLOCK + reached.checked_sub(1)?;
+        }
+        self.targets.get(position).copied()
     }
 
     pub(super) fn targets(&self) -> &[Next] {

@@ -109,3 +109,20 @@ fn long_lists_make_one_node_each() {
     });
     assert_eq!(build(&[ChainMatch::new(entries.collect()).unwrap()]).unwrap().nodes.len(), 3);
 }
+
+#[test]
+fn tables_of_several_levels_find_every_address() {
+    for is_v6 in [false, true] {
+        let ip = |n: u32| {
+            if is_v6 { std::net::IpAddr::V6(u128::from(n + 9).into()) } else { std::net::IpAddr::V4(n.into()) }
+        };
+        for count in [7, 8, 9, 127, 128, 129, 2047, 2048, 3000] {
+            let matcher = |n| ChainMatch::new(vec![(MatchStep::Source, Value::Range(ip(2 * n).into()))]).unwrap();
+            let table = build(&(0..count).map(matcher).collect::<Vec<_>>()).unwrap();
+            for n in 0..2 * count + 2 {
+                let found = table.lookup(&Addresses { local: (ip(0), 1).into(), remote: (ip(n), 1).into() }, None);
+                assert_eq!(found.ok(), (n % 2 == 0 && n < 2 * count).then_some(n as usize / 2));
+            }
+        }
+    }
+}

@@ -19,6 +19,7 @@ type Next = Pin<Box<dyn Future<Output = Option<(XdsListener, Connection)>> + Sen
 ///   at the drain deadline, and at once if it would now be refused, whatever RPCs are running.
 /// - **Routes and RBAC.** A connection whose chain has RBAC is closed, and routes are ignored,
 ///   unless the stream comes from [`PolicyLayer::split`](crate::PolicyLayer::split).
+/// - **[`ConnectionInfo`](crate::ConnectionInfo) and `peer_certs` in handlers**, with the same exception.
 /// - **The deadline for the HTTP/2 preface.**
 ///
 /// tonic would retry an error without a pause, so a broken socket ends the stream instead.

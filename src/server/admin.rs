@@ -45,7 +45,7 @@ impl Admin {
         self
     }
 
-    /// Health is `SERVING` while every listener added here [is ready](crate::Status::is_ready).
+    /// Health is `SERVING` while a listener has been added and every one [is ready](crate::Status::is_ready).
     pub fn listener(mut self, listener: ListenerHandle) -> Self {
         self.health.listeners.push(listener);
         self

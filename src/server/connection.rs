@@ -38,9 +38,16 @@ async fn serve(admitted: Box<Admitted>, service: impl GrpcService, http: Arc<Htt
     let (tracked, mut connection) = (info.tracked(), pin!(connection));
     let drain = &tracked.drain;
     let mut old_age = options.max_age.map(|age| Box::pin(tokio::time::sleep(retry::jittered(age, AGE_JITTER))));
-    let mut sent_goaway = false;
+    let (mut sent_goaway, mut has_yielded) = (false, false);
 
     poll_fn(|cx| {
+        // tokio runs this task as soon as one RPC has something to send. Letting the others that are
+        // ready go first turns a write for each RPC into one for all of them.
+        has_yielded = !has_yielded && drain.work.load(Ordering::Relaxed) > 1;
+        if has_yielded {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         drain.reader.register(cx.waker());
         if old_age.take_if(|timer| timer.as_mut().poll(cx).is_ready()).is_some() {
             tracked.drain(Duration::ZERO, options.max_age_grace.unwrap_or(Duration::MAX));

@@ -32,8 +32,9 @@ use crate::{Credentials, Error, XdsListener};
 /// It enforces each chain's TLS, routes and RBAC, and drains single connections with GOAWAY.
 /// Its options have tonic's names and meanings.
 ///
-/// It speaks HTTP/2 only: there is no `accept_http1`. Like tonic, it has no maximum idle time, counts
-/// no PING strikes (gRFC A8), puts no debug data in a GOAWAY, and sends no keepalive unless asked.
+/// It speaks HTTP/2 only, so there is no `accept_http1`, and it sends no `date` header. Like tonic,
+/// it has no maximum idle time, counts no PING strikes (gRFC A8), puts no debug data in a GOAWAY,
+/// and sends no keepalive unless asked.
 #[derive(Debug)]
 #[must_use]
 pub struct XdsServer<L = Identity> {

@@ -96,8 +96,8 @@ impl<L> XdsServer<L> {
         self.with(|options| options.shutdown_grace = Some(grace))
     }
 
-    /// How long a handler may take to produce its response's headers. A shorter `grpc-timeout`
-    /// from the client applies in any case. Default: none.
+    /// How long an RPC may take to produce its response's headers, any wait for the concurrency limit
+    /// included. A shorter `grpc-timeout` from the client applies in any case. Default: none.
     pub fn timeout(self, timeout: Duration) -> Self {
         self.with(|options| options.timeout = Some(timeout))
     }

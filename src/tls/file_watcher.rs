@@ -142,7 +142,7 @@ impl Reader {
 fn report(known: &mut Option<Error>, outcome: Result<(), Error>) {
     let problem = outcome.err();
     if let Some(error) = problem.as_ref().filter(|_| problem != *known) {
-        tracing::warn!(%error, "a certificate file is unusable; what was loaded last stays in use");
+        tracing::warn!(%error, "a certificate file needs attention; the last that could be read is in use");
     }
     *known = problem;
 }

@@ -21,7 +21,7 @@ use crate::{
     Error, ErrorKind, Limit, Listener, Resource, RouteConfiguration, Validator, Watch, WatchSender, XdsClient, text,
 };
 
-/// A change is read once the files have stood still for this long, so a save in progress is not.
+/// A change is read once the files have stood still for this long, which outlasts an ordinary save.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 impl Resource {

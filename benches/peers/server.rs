@@ -117,12 +117,13 @@ impl Server {
         Ok(Duration::from_nanos(nanoseconds))
     }
 
-    pub(crate) fn resident_kib(&self) -> Result<f64> {
+    /// A field of `/proc/PID/status`.
+pub(crate) fn kib(&self, field: &str) -> Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
         Ok(status
             .lines()
-            .find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"))
-            .ok_or("no VmRSS")?
+            .find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"))
+            .ok_or(field)?
             .trim()
             .parse()?)
     }

@@ -128,7 +128,7 @@ impl Workload {
         match self {
             Self::Update { .. } | Self::Cube => Ok(vec![
                 ("ms until the first RPC", began.elapsed().as_secs_f64() * 1e3),
-                ("MiB resident", server.resident_kib()? / 1024.0),
+                ("MiB resident", server.kib("VmRSS:")? / 1024.0),
             ]),
             Self::Unary(_) => {
                 let mut clients = Vec::new();
@@ -203,14 +203,14 @@ where
 async fn idle(server: &Server, dial: &Dial) -> Result<Figures> {
     const FIRST: usize = 200;
     const MORE: usize = 3000;
-    let (mut clients, mut before) = (Vec::new(), 0.0);
+    let (mut clients, mut before) = (Vec::new(), [0.0; 2]);
     while clients.len() < FIRST + MORE {
         if clients.len() == FIRST {
-            before = server.resident_kib()?;
+            before = [server.kib("VmRSS:")?, server.kib("VmData:")?];
         }
         clients.push(first_answer(dial, &Call::unary()).await?);
     }
-    Ok(vec![("KiB each", (server.resident_kib()? - before) / MORE as f64)])
+    Ok(vec![("KiB resident each", (server.kib("VmRSS:")? - before[0]) / MORE as f64), ("KiB mapped each", (server.kib("VmData:")? - before[1]) / MORE as f64)])
 }
 
 async fn change_other_chain(server: &Server, dial: &Dial) -> Result<Figures> {

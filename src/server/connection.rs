@@ -1,7 +1,7 @@
 //! The task that serves one connection, from its handshake to the end of its drain.
 
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::Poll;
@@ -21,21 +21,12 @@ const AGE_JITTER: f64 = 0.1;
 
 type Http = http2::Builder<TokioExecutor>;
 
-pub(super) fn spawn(admitted: Admitted, service: impl GrpcService, http: &Arc<Http>, options: &Arc<Options>) {
-    // Boxed, so that the task does not keep room for it for as long as the connection lives.
-    let (admitted, http, options) = (Box::new(admitted), http.clone(), options.clone());
-    tokio::spawn(serve(admitted, service, http, options));
-}
-
-async fn serve(admitted: Box<Admitted>, service: impl GrpcService, http: Arc<Http>, options: Arc<Options>) {
-    let (info, connection) = {
-        let Some(io) = Box::pin(admitted.establish()).await else { return };
-        let info = io.info().clone();
-        let places = options.concurrency_limit.map(|limit| Arc::new(Semaphore::new(limit)));
-        let rpcs = Rpcs { service, connection: info.clone(), options: options.clone(), places };
-        (info, Box::new(http.serve_connection(TokioIo::new(io), rpcs)))
-    };
-    let (tracked, mut connection) = (info.tracked(), pin!(connection));
+pub(super) async fn serve(admitted: Admitted, service: impl GrpcService, http: Arc<Http>, options: Arc<Options>) {
+    let Some(io) = admitted.establish().await else { return };
+    let info = io.info().clone();
+    let places = options.concurrency_limit.map(|limit| Arc::new(Semaphore::new(limit)));
+    let rpcs = Rpcs { service, connection: info.clone(), options: options.clone(), places };
+    let (tracked, mut connection) = (info.tracked(), pin!(http.serve_connection(TokioIo::new(io), rpcs)));
     let drain = &tracked.drain;
     let mut old_age = options.max_age.map(|age| Box::pin(tokio::time::sleep(retry::jittered(age, AGE_JITTER))));
     let (mut sent_goaway, mut has_yielded) = (false, false);
@@ -55,7 +46,7 @@ async fn serve(admitted: Box<Admitted>, service: impl GrpcService, http: Arc<Htt
         let phase = drain.phase();
         let begins_now = phase >= Phase::Draining && !std::mem::replace(&mut sent_goaway, true);
         if begins_now {
-            Pin::new(&mut **connection).graceful_shutdown();
+            connection.as_mut().graceful_shutdown();
         }
         // Read first: the poll then writes out whatever the last RPC left behind.
         let was_idle = phase == Phase::Refusing && drain.work.load(Ordering::SeqCst) == 0;

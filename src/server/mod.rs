@@ -145,7 +145,7 @@ impl<L> XdsServer<L> {
                 admitted = listener.admit() => admitted,
             };
             match admitted {
-                Ok(admitted) => connection::spawn(admitted, service.clone(), &http, &options),
+                Ok(admitted) => _ = tokio::spawn(connection::serve(admitted, service.clone(), http.clone(), options.clone())),
                 Err(error) => break Err(error),
             }
         };

@@ -13,6 +13,8 @@ mod echo;
 mod examples;
 mod files;
 mod fixtures;
+mod fuzz_targets;
+mod fuzzed;
 mod in_place;
 mod inspector;
 

@@ -118,14 +118,9 @@ impl Server {
     }
 
     /// A field of `/proc/PID/status`.
-pub(crate) fn kib(&self, field: &str) -> Result<f64> {
+    pub(crate) fn kib(&self, field: &str) -> Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
-        Ok(status
-            .lines()
-            .find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"))
-            .ok_or(field)?
-            .trim()
-            .parse()?)
+        Ok(status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB")).ok_or(field)?.trim().parse()?)
     }
 }
 

@@ -210,7 +210,10 @@ async fn idle(server: &Server, dial: &Dial) -> Result<Figures> {
         }
         clients.push(first_answer(dial, &Call::unary()).await?);
     }
-    Ok(vec![("KiB resident each", (server.kib("VmRSS:")? - before[0]) / MORE as f64), ("KiB mapped each", (server.kib("VmData:")? - before[1]) / MORE as f64)])
+    Ok(vec![
+        ("KiB resident each", (server.kib("VmRSS:")? - before[0]) / MORE as f64),
+        ("KiB mapped each", (server.kib("VmData:")? - before[1]) / MORE as f64),
+    ])
 }
 
 async fn change_other_chain(server: &Server, dial: &Dial) -> Result<Figures> {

@@ -149,8 +149,8 @@ impl ListenerBuilder {
     }
 
     /// Sends TCP keepalive probes on accepted sockets that have been idle this long. Default: none.
-    pub fn tcp_keepalive(mut self, idle: Duration) -> Self {
-        self.stream_options.keepalive = Some(idle);
+    pub fn tcp_keepalive(mut self, idle: impl Into<Option<Duration>>) -> Self {
+        self.stream_options.keepalive = idle.into();
         self
     }
 

@@ -14,6 +14,13 @@ impl Listener {
         let inspects = parts.inspection.is_some();
         let reachable = parts.table.reachable(parts.chains.len(), inspects);
         let (mut warnings, mut examined) = (Vec::new(), HashSet::default());
+        if parts
+            .address
+            .as_ref()
+            .is_some_and(|(host, port)| port.is_none() || host.parse::<std::net::IpAddr>().is_err())
+        {
+            warnings.push("address: no server can match it, since it needs an IP address and a port".to_owned());
+        }
         for (index, chain) in self.chains().enumerate() {
             let mut found = Vec::new();
             if reachable.get(index) == Some(&false) {

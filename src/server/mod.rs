@@ -145,7 +145,9 @@ impl<L> XdsServer<L> {
                 admitted = listener.admit() => admitted,
             };
             match admitted {
-                Ok(admitted) => _ = tokio::spawn(connection::serve(admitted, service.clone(), http.clone(), options.clone())),
+                Ok(admitted) => {
+                    _ = tokio::spawn(connection::serve(admitted, service.clone(), http.clone(), options.clone()))
+                }
                 Err(error) => break Err(error),
             }
         };

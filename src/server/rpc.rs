@@ -38,8 +38,10 @@ mod sealed {
         type Error: Into<BoxError>;
         type Future: Future<Output = Result<Response<Self::Body>, Self::Error>> + Send;
 
-        fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>>;
-        fn call(&mut self, request: Request<Body>) -> Self::Future;
+        #[doc(hidden)]
+        fn poll_rpc_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>>;
+        #[doc(hidden)]
+        fn call_rpc(&mut self, request: Request<Body>) -> Self::Future;
     }
 
     impl<S, B> Serve for S
@@ -51,11 +53,11 @@ mod sealed {
         type Error = S::Error;
         type Future = S::Future;
 
-        fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        fn poll_rpc_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
             Service::poll_ready(self, cx).map_err(Into::into)
         }
 
-        fn call(&mut self, request: Request<Body>) -> S::Future {
+        fn call_rpc(&mut self, request: Request<Body>) -> S::Future {
             Service::call(self, request)
         }
     }
@@ -121,12 +123,12 @@ async fn handle<S: GrpcService>(
         Some(places) if load_shed => Some(places.try_acquire().map_err(|_| overloaded())?),
         Some(places) => Some(Box::pin(places.acquire()).await?),
     };
-    poll_fn(|cx| match service.poll_ready(cx) {
+    poll_fn(|cx| match service.poll_rpc_ready(cx) {
         Poll::Pending if load_shed => Poll::Ready(Err(overloaded().into())),
         readiness => readiness,
     })
     .await?;
-    Ok(service.call(request).await.map_err(Into::into)?.map(Body::new))
+    Ok(service.call_rpc(request).await.map_err(Into::into)?.map(Body::new))
 }
 
 pin_project! {

@@ -170,6 +170,33 @@ fn printed_copy_reads_back_in_either_format_with_only_the_changes_asked_for() {
 }
 
 #[test]
+fn rival_resources_of_one_name_are_not_chosen_between() {
+    let (folder, call) = (tempfile::tempdir().unwrap(), "--from 1.1.1.1:1 --to 1.1.1.1:50051");
+    let client = |listener| json!({"genericXdsConfigs": [{"xdsConfig": listener}]});
+    let clients = ["istio-plaintext", "istio-strict"].map(|name| client(fixture(&format!("listeners/{name}.json"))));
+    let dump = write(&folder, "dump", json!({"config": clients}).to_string());
+    assert_has(run(&format!("explain {dump} {call}")).out, &["closed", "given twice"]);
+    let twice = "tests/fixtures/listeners/rds.json tests/fixtures/routes/echo-inbound.json tests/fixtures/routes/echo-inbound.json";
+    assert_has(run(&format!("check {twice}")).err, &["several files"]);
+    assert_eq!(run(&format!("explain {twice} {call}")).code, 2);
+}
+
+#[test]
+fn copy_drops_inline_keys_and_warns_where_it_may_differ() {
+    let by_host = guarded(&[rules("DENY", json!({"header": {"name": ":authority", "suffixMatch": ":1"}}), anything())]);
+    let other_roots = json!({"caCertificateProviderInstance": {"instanceName": "other"}});
+    let secured = tls(
+        json!({"tlsCertificates": [{"privateKey": {"inlineString": "SECRET"}}], "validationContext": other_roots}),
+        json!({}),
+    );
+    let (folder, live) =
+        (tempfile::tempdir().unwrap(), listener("0.0.0.0:1".parse().unwrap(), json!([with(by_host, secured)])));
+    let ran = run(&format!("debug {} -o json", write(&folder, "live", live.to_string())));
+    assert!(ran.code == 0 && !ran.out.contains("SECRET"));
+    assert_has(ran.err, &["rules depend on :authority", "several certificate providers"]);
+}
+
+#[test]
 fn debug_passes_on_the_exit_status_and_cleans_up() {
     let debug =
         |script: &str| Command::new(PROGRAM).args(["debug", STRICT, "--", "sh", "-c", script]).output().unwrap();

@@ -29,8 +29,9 @@ fn downward_api_files_and_only_the_annotations_asked_for() {
         &["no source has the annotation \"typo\""],
     );
 
-    let folder = tempfile::tempdir().unwrap();
-    for saved in as_people_save(&std::fs::read_to_string("tests/fixtures/workload/labels").unwrap()) {
+    let (folder, text) =
+        (tempfile::tempdir().unwrap(), std::fs::read_to_string("tests/fixtures/workload/labels").unwrap());
+    for saved in as_people_save(&text).into_iter().chain([text.replace('\n', "\r").into()]) {
         assert_eq!(metadata(&format!("--labels {}", write(&folder, "labels", saved)))["LABELS"], labels);
     }
     assert_eq!(
@@ -131,6 +132,7 @@ fn bad_input_is_refused_by_name() {
         ("docker-inspect", "[{}, {}]", "exactly one container"),
         ("docker-inspect", r#"[{"Config": {"Labels": {"a": 1}}}]"#, "Config.Labels.a: "),
         ("image-config", r#"{"config": {"digest": "sha256:1"}}"#, "manifest"),
+        ("image-config", r#"[{"Config": {}, "NetworkSettings": {}}]"#, "give it to --docker-inspect"),
         ("labels", "a=\"1\"\nb=2", "line 2: expected key=\"value\""),
         ("labels", "a=\"1\"\na=\"2\"", "appears twice"),
         ("labels", r#"a="\ud83d\ude00""#, "not a code point"),

@@ -87,6 +87,13 @@ fn mistakes_are_errors_with_their_path() {
         (YAML.replace("name: public", "name: public\n  name: again"), "name"),
         (format!("{YAML}---\nname: untyped"), "document 2: @type: it is missing"),
         (json!({"resources": [], "resource": []}).to_string(), "resource: unknown field"),
+        (format!("// Mine.\n{strict}"), "it starts with a comment"),
+        (strict.replace("\"rules\":{", "\"@value\":\"\",\"rules\":{"), "cannot be set together with @value"),
+        (
+            json!({"config": [{"genericXdsConfigs": [{"xdsConfg": {}}]}]}).to_string(),
+            "config[0].genericXdsConfigs[0].xdsConfg: ",
+        ),
+        (YAML.replace("name: public", "name: !ENV NAME"), "ENV"),
         ("# Nothing yet.".into(), "it holds no resource"),
     ] {
         assert_has(Resource::parse(&text).expect_err(expected), &[expected]);

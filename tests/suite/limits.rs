@@ -155,7 +155,7 @@ fn regexes_and_warnings_are_bounded() {
 
     let rbac =
         (0..5000).fold(RbacSpec::allow(), |rbac, n| rbac.policy(&n.to_string(), PolicySpec::any().principal("a")));
-    let name = "x".repeat(1 << 20);
+    let name = "o".repeat(1 << 20);
     let warnings = judge(spec().chain(ChainSpec::new(&name).rbac(&name, rbac))).unwrap().warnings();
     assert!(warnings.len() == 5000 && warnings.iter().all(|warning| warning.len() < 1000));
 }

@@ -174,6 +174,7 @@ async fn ipv4_peer_on_a_dual_stack_socket_does_not_escape_an_ipv4_deny() {
     assert_eq!(status.code(), Code::PermissionDenied);
     assert!(!status.message().contains("secret-name"));
     assert_eq!(rig.dial().code(&Call::unary()).await, Some(Code::Ok));
+    check(&rig, json!({"destinationIp": {"addressPrefix": "127.0.0.1", "prefixLen": 32}}), &[Call::unary()], &[]).await;
 }
 
 #[tokio::test]

@@ -276,6 +276,16 @@ fn every_match_field_takes_part_in_choosing_the_chain() {
 }
 
 #[test]
+fn address_that_no_server_can_have_is_accepted_with_a_warning() {
+    for socket in [json!({"address": "0.0.0.0"}), json!({"address": "localhost", "portValue": 1})] {
+        assert_has(
+            &verdict(&of_listener(json!({"address": {"socketAddress": socket}}))).unwrap().warnings()[0],
+            &["no server can match it"],
+        );
+    }
+}
+
+#[test]
 fn equal_listeners_are_equal_however_their_maps_are_encoded() {
     let encode = |last: &str| {
         let names = (0..20).map(|n| n.to_string()).chain([last.into()]);

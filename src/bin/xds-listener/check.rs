@@ -1,6 +1,6 @@
 //! `check`: the verdict that a server would give each resource.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -60,6 +60,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
         bootstrap.as_ref().zip(args.listen).map(|(bootstrap, listen)| bootstrap.listener_name(listen)).transpose()?;
     let judged = judge_files(&args.files, &tooling::validator(bootstrap.as_ref(), args.tls_inspector))?;
     let routes = valid_routes(&judged);
+    repeated_routes(&routes).iter().for_each(|problem| output::complain("warning", problem));
     let reports = judged.iter().map(|Judged { file, resource, verdict }| {
         let (word, warnings) = match verdict {
             Err(_) => ("NACK", Vec::new()),
@@ -117,11 +118,14 @@ pub(crate) fn judge_files(files: &[PathBuf], validator: &Validator) -> Result<Ve
 
 /// One source stands for one response, in which a name may not repeat.
 pub(crate) fn judge(source: &str, resources: Vec<Resource>, validator: &Validator) -> Vec<Judged> {
-    let mut names = HashSet::new();
+    let key = |resource: &Resource| (resource.type_url().to_owned(), tooling::canonical_name(resource.name()));
+    let mut counts = HashMap::<_, usize>::new();
+    resources.iter().for_each(|resource| *counts.entry(key(resource)).or_default() += 1);
     let judge_one = |resource: Resource| {
-        let is_new = names.insert((resource.type_url().to_owned(), tooling::canonical_name(resource.name())));
         let verdict = match tooling::validate(&resource, validator) {
-            Ok(Accepted::Listener(_) | Accepted::Routes(_)) if !is_new => Err("its name is given twice".into()),
+            Ok(Accepted::Listener(_) | Accepted::Routes(_)) if counts[&key(&resource)] > 1 => {
+                Err("its name is given twice".into())
+            }
             verdict => verdict.map_err(|error| error.to_string()),
         };
         Judged { file: source.into(), resource, verdict }
@@ -135,4 +139,11 @@ pub(crate) fn valid_routes(judged: &[Judged]) -> Vec<RouteConfiguration> {
         _ => None,
     });
     routes.collect()
+}
+
+/// Files can be checked together that no one server could use together.
+pub(crate) fn repeated_routes(routes: &[RouteConfiguration]) -> Option<String> {
+    let mut names = HashSet::new();
+    let repeated = routes.iter().find(|routes| !names.insert(tooling::canonical_name(routes.name())))?;
+    Some(format!("several files have a route configuration named {:?}", repeated.name()))
 }

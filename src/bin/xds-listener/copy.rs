@@ -39,6 +39,7 @@ pub(crate) fn copy(resources: Vec<Resource>, changes: &Changes) -> Result<Copy> 
         changes,
         ports: (original.port(), address.port()),
         routes: BTreeSet::new(),
+        first_provider: None,
         warnings: BTreeSet::new(),
     };
     let missing = tooling::route_problems(listener, &crate::check::valid_routes(&judged));
@@ -92,6 +93,7 @@ struct Editor<'a> {
     /// The original's and the copy's.
     ports: (u16, u16),
     routes: BTreeSet<String>,
+    first_provider: Option<String>,
     warnings: BTreeSet<String>,
 }
 
@@ -109,6 +111,10 @@ impl Editor<'_> {
                 } else {
                     self.edit(object)
                 }
+                let header = object.get("name").and_then(Value::as_str).unwrap_or_default();
+                if [":authority", "host"].iter().any(|name| header.eq_ignore_ascii_case(name)) {
+                    self.warn_of_authority();
+                }
                 object.values_mut().for_each(|member| self.visit(member, in_rbac));
             }
             _ => {}
@@ -123,8 +129,19 @@ impl Editor<'_> {
         {
             overrides.retain(|_, config| !is_rbac(config) && !is_rbac(&config["config"]));
         }
+        // gRPC servers ignore these, and they can hold the live server's keys.
+        object.retain(|key, _| !["tlsCertificates", "sessionTicketKeys"].contains(&key.as_str()));
         if let Some(Value::String(instance)) = object.get_mut("instanceName") {
-            *instance = PROVIDER.into();
+            let original = std::mem::replace(instance, PROVIDER.into());
+            if *self.first_provider.get_or_insert(original.clone()) != original {
+                self.warnings.insert(
+                    "several certificate providers have become one, so every chain trusts the same root".into(),
+                );
+            }
+        }
+        let is_host = |text: &Value| text.as_str().is_some_and(|text| text != "*");
+        if object.get("domains").and_then(Value::as_array).is_some_and(|domains| domains.iter().any(is_host)) {
+            self.warn_of_authority();
         }
         if let Some(Value::String(name)) = object.get_mut("routeConfigName") {
             *name = local_name(name);
@@ -150,6 +167,10 @@ impl Editor<'_> {
         if self.changes.plaintext && rule.contains_key("authenticated") {
             self.warnings.insert("policies on the caller's identity never match in plaintext; see --no-rbac".into());
         }
+    }
+
+    fn warn_of_authority(&mut self) {
+        self.warnings.insert("rules depend on :authority, so callers of the copy must send the original's".into());
     }
 
     fn warn_of(&mut self, object: &Map<String, Value>, fields: &[&str]) {

@@ -79,7 +79,12 @@ async fn read(source: &str) -> Result<Vec<Resource>> {
     }
     let entries = csds::fetch(source).await?.into_iter().flat_map(|client| client.generic_xds_configs);
     let resources = entries.filter_map(|entry| entry.xds_config).filter(|any| !any.value.is_empty());
-    Ok(resources.map(|any| Resource::from_any(any.type_url, any.value)).collect::<std::result::Result<_, _>>()?)
+    let mut resources =
+        resources.map(|any| Resource::from_any(any.type_url, any.value)).collect::<std::result::Result<Vec<_>, _>>()?;
+    // Two clients of one process may hold the same resource.
+    let mut seen = std::collections::HashSet::new();
+    resources.retain(|one| seen.insert((one.name().to_owned(), xds_listener::tooling::to_json(one).ok())));
+    Ok(resources)
 }
 
 async fn serve(copy: &Copy, args: &Args) -> Result<ExitCode> {

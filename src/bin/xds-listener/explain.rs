@@ -11,7 +11,7 @@ use xds_listener::Listener;
 use xds_listener::tooling::{self, Accepted, Explanation, Probe, Verdict};
 
 use crate::Result;
-use crate::check::{Judged, judge_files, valid_routes};
+use crate::check::{Judged, judge_files, repeated_routes, valid_routes};
 use crate::output::{self, Table, Tone};
 
 /// Shows which chain, virtual host, route and policy a call would meet
@@ -80,8 +80,12 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         Probe { from: args.from, to: args.to, uri, headers, principal: args.principal, sni: args.sni, alpn: args.alpn };
 
     let judged = judge_files(&args.files, &tooling::validator(None, args.tls_inspector))?;
+    let routes = valid_routes(&judged);
+    if let Some(problem) = repeated_routes(&routes) {
+        return Err(problem.into());
+    }
     let explanation = match listener_at(&judged, args.to)? {
-        Ok(listener) => tooling::explain(listener, &valid_routes(&judged), &probe),
+        Ok(listener) => tooling::explain(listener, &routes, &probe),
         Err(reason) => Explanation::closed(reason),
     };
     if args.json {

@@ -1,5 +1,7 @@
 //! Finds the resources in a JSON or YAML text.
 
+use std::collections::HashSet;
+
 use serde_json::Value;
 
 use super::from_json;
@@ -23,6 +25,9 @@ const MAX_DEPTH: usize = 128;
 
 pub(super) fn resources(text: &str, yaml_nodes: Budget) -> Result<Vec<Resource>, String> {
     let text = text.trim_start_matches('\u{feff}');
+    if text.trim_start().starts_with("//") || text.trim_start().starts_with("/*") {
+        return Err("it starts with a comment, but JSON has none and YAML's start with #".into());
+    }
     // JSON is YAML too, but its own parser is quicker and explains its errors in its own terms.
     let documents = match text.trim_start().starts_with(['{', '[']).then(|| json::parse(text)) {
         Some(Ok(document)) => vec![document],
@@ -40,22 +45,24 @@ pub(super) fn resources(text: &str, yaml_nodes: Budget) -> Result<Vec<Resource>,
 fn yaml(text: &str, nodes: Budget) -> Result<Vec<Value>, String> {
     let (max, events) = (nodes.max(), nodes.max().saturating_mul(2));
     let options = serde_saphyr::options! {
-        // `yes` and `no` are header values more often than they are booleans.
-        strict_booleans: true,
-        with_snippet: false,
-        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: events, max_alias_expansions_per_anchor: max },
-        budget: serde_saphyr::budget! {
-            max_nodes: max,
-            max_events: events,
-            max_recorded_anchor_events: events,
-            max_aliases: max,
-            max_anchors: max,
-            max_merge_keys: max,
-            max_documents: max,
-            max_depth: MAX_DEPTH,
-            enforce_alias_anchor_ratio: false,
-        },
-    };
+            // `yes` and `no` are header values more often than they are booleans.
+            strict_booleans: true,
+    // `!ENV NAME` must not become the text "NAME".
+    reject_unsupported_tags: true,
+            with_snippet: false,
+            alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: events, max_alias_expansions_per_anchor: max },
+            budget: serde_saphyr::budget! {
+                max_nodes: max,
+                max_events: events,
+                max_recorded_anchor_events: events,
+                max_aliases: max,
+                max_anchors: max,
+                max_merge_keys: max,
+                max_documents: max,
+                max_depth: MAX_DEPTH,
+                enforce_alias_anchor_ratio: false,
+            },
+        };
     match serde_saphyr::from_multiple_with_options::<json::Strict>(text, options) {
         Ok(documents) => Ok(documents.into_iter().map(|document| document.0).collect()),
         Err(error) => {
@@ -83,28 +90,52 @@ fn collect(value: &Value, path: &str, found: &mut Vec<Resource>) -> Result<(), S
         };
     }
     let type_name = value.get("@type").and_then(Value::as_str).map(pb::type_name);
-    if type_name.is_none_or(|name| name.starts_with("envoy.service.status.")) {
-        // The three levels of a CSDS dump. An entry that was never received has no resource.
-        if let Some((inner, value)) =
-            member(&["config", "generic_xds_configs", "genericXdsConfigs", "xds_config", "xdsConfig"])
-        {
-            let mut dumped = Vec::new();
-            collect(value, &inner, &mut dumped)?;
-            // Two clients of one process may hold the same resource.
-            let mut names = std::collections::HashSet::new();
-            found.extend(
-                dumped.into_iter().filter(|one| names.insert((one.type_url().to_owned(), one.name().to_owned()))),
-            );
-            return Ok(());
-        }
-        if member(&["client_status", "clientStatus", "node"]).is_some() {
-            return Ok(());
-        }
+    let may_be_dump = type_name.is_none_or(|name| name.starts_with("envoy.service.status."));
+    if may_be_dump && member(&["config", "generic_xds_configs", "genericXdsConfigs"]).is_some() {
+        return collect_dump(value, path, 0, &mut HashSet::new(), found);
     }
     let any = from_json::any(value, path)?;
     // A type that we cannot encode still has a name to report, and so may one with none.
     let written_name = member(&["name", "cluster_name", "clusterName"]).and_then(|(_, name)| name.as_str());
     let nameless = Resource::new(&any.type_url, written_name.unwrap_or_default(), Vec::new());
     found.push(Resource::from_any(any.type_url, any.value).unwrap_or(nameless));
+    Ok(())
+}
+
+/// The fields of a `ClientStatusResponse`, a `ClientConfig` or a `GenericXdsConfig`, without
+/// underscores and in lower case. Each level's first is the one that leads to the resources.
+const DUMP_FIELDS: [&str; 3] = [
+    "config @type",
+    "genericxdsconfigs @type node clientscope xdsconfig",
+    "xdsconfig typeurl name versioninfo lastupdated configstatus clientstatus errorstate isstaticresource",
+];
+
+/// Two clients of one process may hold the same resource, and `seen` keeps it from counting twice.
+fn collect_dump<'a>(
+    value: &'a Value,
+    path: &str,
+    level: usize,
+    seen: &mut HashSet<&'a Value>,
+    found: &mut Vec<Resource>,
+) -> Result<(), String> {
+    let level = level.max(usize::from(level == 0 && value.get("config").is_none()));
+    let (fields, object) = match (DUMP_FIELDS.get(level), value) {
+        (_, Value::Null) => return Ok(()),
+        (None, _) => return if seen.insert(value) { collect(value, path, found) } else { Ok(()) },
+        (_, Value::Array(items)) => {
+            let mut items = items.iter().enumerate();
+            return items.try_for_each(|(at, item)| collect_dump(item, &format!("{path}[{at}]"), level, seen, found));
+        }
+        (Some(fields), Value::Object(object)) => (fields, object),
+        _ => return Err(format!("{path}: it must be an object")),
+    };
+    for (key, inner) in object {
+        let (path, plain) = (from_json::join(path, key), key.replace('_', "").to_ascii_lowercase());
+        match fields.split(' ').position(|known| known == plain) {
+            Some(0) => collect_dump(inner, &path, level + 1, seen, found)?,
+            Some(_) => {}
+            None => return Err(format!("{path}: a CSDS dump has no such field")),
+        }
+    }
     Ok(())
 }

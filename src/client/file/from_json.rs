@@ -30,6 +30,9 @@ pub(super) fn any(value: &Value, path: &str) -> Result<pb::Any, String> {
     let value = match (schema::message(type_url), object.get("@value").and_then(Value::as_str)) {
         // This is how grpcurl prints a type that it does not know.
         (_, Some(encoded)) => {
+            if let Some(key) = object.keys().find(|key| !["@type", "@value", "@error"].contains(&key.as_str())) {
+                return Err(format!("{}: it cannot be set together with @value", join(path, key)));
+            }
             base64::prelude::BASE64_STANDARD.decode(encoded).map_err(|e| format!("{}: {e}", join(path, "@value")))?
         }
         (Some(descriptor), _) if !schema::is_well_known(&descriptor) && descriptor.full_name() != schema::ANY => {

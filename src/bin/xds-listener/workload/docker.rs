@@ -73,7 +73,12 @@ struct Network {
 }
 
 pub(crate) fn image_config(text: &str) -> Result<Workload, String> {
-    let Image { config } = convert_json(&only_object(text)?)?;
+    let document = only_object(text)?;
+    // Its labels may include a pod's annotations.
+    if document.get("NetworkSettings").is_some() {
+        return Err("this describes a container, not an image; give it to --docker-inspect".into());
+    }
+    let Image { config } = convert_json(&document)?;
     if config.digest.is_some() {
         return Err("this is an image's manifest; give its configuration".into());
     }

@@ -4,7 +4,9 @@ use super::Strings;
 
 pub(crate) fn downward_map(text: &str) -> Result<Strings, String> {
     let mut map = Strings::new();
-    for (number, line) in (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()) {
+    // A carriage return inside a value is always escaped.
+    let lines = text.lines().flat_map(|line| line.split('\r'));
+    for (number, line) in (1..).zip(lines).filter(|(_, line)| !line.trim().is_empty()) {
         let (key, value) = entry(line).map_err(|cause| format!("line {number}: {cause}"))?;
         if map.insert(key.to_owned(), value).is_some() {
             return Err(format!("line {number}: the key {key:?} appears twice"));

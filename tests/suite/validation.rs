@@ -276,6 +276,14 @@ fn every_match_field_takes_part_in_choosing_the_chain() {
 }
 
 #[test]
+fn all_of_loopback_is_local_whatever_the_local_address() {
+    let listener = verdict(&of_matches(&[json!({"sourceType": "SAME_IP_OR_LOOPBACK"})])).unwrap();
+    for remote in ["127.9.9.9:1", "[::1]:1", "[::ffff:127.0.0.2]:1"] {
+        assert!(listener.chain_for("10.0.0.1:80".parse().unwrap(), remote.parse().unwrap()).is_ok(), "{remote}");
+    }
+}
+
+#[test]
 fn address_that_no_server_can_have_is_accepted_with_a_warning() {
     for socket in [json!({"address": "0.0.0.0"}), json!({"address": "localhost", "portValue": 1})] {
         assert_has(

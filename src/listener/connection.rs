@@ -32,6 +32,9 @@ pub struct Connection {
     io: Io,
     info: ConnectionInfo,
     preface: Option<Box<Preface>>,
+    /// hyper writes its SETTINGS before it reads anything. If the client's preface has already
+    /// arrived, they are held here to go out in one segment with the answer to it.
+    held: Option<Vec<u8>>,
     // After `io`, so that the descriptor is closed before its slot is free.
     registration: Registration,
 }
@@ -95,6 +98,7 @@ impl Connection {
         Self {
             io,
             preface: tracked.terms.is_xds_server.then(preface),
+            held: tracked.terms.is_xds_server.then(Vec::new),
             info: ConnectionInfo::new(tracked, principal, tls),
             registration,
         }
@@ -139,6 +143,22 @@ impl Connection {
         written
     }
 
+    /// Sends what is held, and holds nothing from then on.
+    fn poll_release(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        while let Some(mut held) = self.held.take().filter(|held| !held.is_empty()) {
+            let written = self.poll_output(cx, |io, cx| with_io!(*io, io => io.poll_write(cx, &held)));
+            match written? {
+                Poll::Ready(0) => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                Poll::Ready(count) => self.held = Some(held.split_off(count)),
+                Poll::Pending => {
+                    self.held = Some(held);
+                    return Poll::Pending;
+                }
+            }
+        }
+        self.poll_output(cx, |io, cx| with_io!(*io, io => io.poll_flush(cx)))
+    }
+
     fn poll_preface(&mut self, cx: &mut Context<'_>, read: Option<usize>) -> io::Result<()> {
         let Some(preface) = &mut self.preface else { return Ok(()) };
         match read {
@@ -164,6 +184,10 @@ impl AsyncRead for Connection {
         let read = with_io!(self.io, io => io.poll_read(cx, buf));
         self.poll_preface(cx, read.is_ready().then(|| buf.filled().len() - before))?;
         if read.is_pending() {
+            if self.preface.is_some() {
+                // The client may be waiting for us. If this has to wait too, the task is woken for it.
+                let _ = self.poll_release(cx)?;
+            }
             self.registration.tracked.drain.reader.register(cx.waker());
             self.check_open()?;
         }
@@ -173,6 +197,9 @@ impl AsyncRead for Connection {
 
 impl AsyncWrite for Connection {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        if let Some(held) = &mut self.held {
+            return Poll::Ready(io::Write::write(held, buf));
+        }
         self.poll_output(cx, |io, cx| with_io!(*io, io => io.poll_write(cx, buf)))
     }
 
@@ -181,6 +208,9 @@ impl AsyncWrite for Connection {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        if let Some(held) = &mut self.held {
+            return Poll::Ready(io::Write::write_vectored(held, bufs));
+        }
         self.poll_output(cx, |io, cx| with_io!(*io, io => io.poll_write_vectored(cx, bufs)))
     }
 
@@ -189,10 +219,12 @@ impl AsyncWrite for Connection {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.poll_output(cx, |io, cx| with_io!(*io, io => io.poll_flush(cx)))
+        let has_read_nothing = self.preface.as_ref().is_some_and(|preface| preface.missing == HTTP2_PREFACE_BYTES);
+        if has_read_nothing && self.held.is_some() { Poll::Ready(Ok(())) } else { self.poll_release(cx) }
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        std::task::ready!(self.poll_release(cx))?;
         self.poll_output(cx, |io, cx| with_io!(*io, io => io.poll_shutdown(cx)))
     }
 }

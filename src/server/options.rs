@@ -37,7 +37,9 @@ pub(super) struct Options {
     max_frame_size: Option<u32>,
 }
 
-pub(super) struct TraceFn(pub(super) Arc<dyn Fn(&http::Request<()>) -> tracing::Span + Send + Sync>);
+type MakeSpan = dyn Fn(&http::Request<()>) -> tracing::Span + Send + Sync;
+
+pub(super) struct TraceFn(pub(super) Arc<MakeSpan>);
 
 impl fmt::Debug for TraceFn {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -224,7 +224,7 @@ async fn probes_junk_and_resets_are_routine_and_do_not_flood_the_log() {
         let mut stream = rig.dial().tcp().await.unwrap();
         match round % 3 {
             0 => stream.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap(),
-            1 => socket2::SockRef::from(&stream).set_linger(Some(0 * SECOND)).unwrap(),
+            1 => socket2::SockRef::from(&stream).set_linger(Some(std::time::Duration::ZERO)).unwrap(),
             _ => {}
         }
     }

@@ -19,8 +19,9 @@ const DOMAINS: &[&str] = &["a.test", "A.TEST:80", "*.test", "*.a.test", "*a.test
 const VALUES: &[&str] = &["1", "2", "a", "Ab", "ab", ""];
 const NAMES: &[&str] = &["spiffe://t/a", "spiffe://t/ab", "spiffe://u/b"];
 const NAME_PARTS: &[&str] = &["spiffe://t/a", "spiffe://t/", "SPIFFE://U/B", "b"];
+type Meaning = fn(&str) -> bool;
 /// Each with its meaning written out, so that the model needs no regex engine.
-const REGEXES: &[(&str, fn(&str) -> bool)] =
+const REGEXES: &[(&str, Meaning)] =
     &[(".*b", |v| v.ends_with('b')), ("/a/.|a", |v| v == "a" || (v.len() == 4 && v.starts_with("/a/")))];
 
 struct Generator {

@@ -1,6 +1,6 @@
 //! mTLS load under every fault at once. `SOAK_SECONDS` sets its length; the default is ten minutes.
 //!
-//! `cargo test --release --test suite -- --ignored --nocapture soak`
+//! `cargo test --test suite -- --ignored --nocapture soak`
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -284,7 +284,7 @@ async fn a_thousand_histories() {
 }
 
 #[tokio::test]
-#[ignore = "takes most of a minute; .ci/run includes it"]
+#[ignore = "takes a minute or two; .ci/run includes it"]
 async fn twenty_thousand_histories() {
     run(20_000).await;
 }

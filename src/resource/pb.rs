@@ -16,7 +16,6 @@ pub(crate) use envoy_types::pb::google::rpc::Status;
 use known::value::Kind;
 use serde_json::{Map, Value};
 
-pub(crate) const TYPE_PREFIX: &str = "type.googleapis.com/";
 pub(crate) const LISTENER: &str = "envoy.config.listener.v3.Listener";
 pub(crate) const ROUTES: &str = "envoy.config.route.v3.RouteConfiguration";
 pub(crate) const WRAPPER: &str = "envoy.service.discovery.v3.Resource";
@@ -43,8 +42,9 @@ pub(crate) fn type_name(type_url: &str) -> &str {
     type_url.rsplit('/').next().unwrap_or_default()
 }
 
+#[cfg(feature = "testing")]
 pub(crate) fn type_url(name: &str) -> String {
-    format!("{TYPE_PREFIX}{name}")
+    format!("type.googleapis.com/{name}")
 }
 
 pub(crate) fn struct_from_json(object: &Map<String, Value>) -> known::Struct {

@@ -44,7 +44,7 @@ fn main() -> Result<()> {
     if let Some(go) = go_lookup {
         for chains in [1, 100, 10_000, 100_000] {
             let kinds: &[_] = if chains > 10_000 { &[Kind::Ours] } else { &[Kind::Ours, Kind::Go] };
-            compare(&format!("lookup, {chains} chains"), kinds, rounds, |kind| lookup::measure(kind, chains, &go))?;
+            compare(&format!("lookup among {chains}"), kinds, rounds, |kind| lookup::measure(kind, chains, &go))?;
         }
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

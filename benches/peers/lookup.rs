@@ -4,21 +4,23 @@
 
 use std::hint::black_box;
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+
 use std::process::Command;
 use std::time::Instant;
 
 use xds_listener::testing::{ChainSpec, ListenerSpec};
 use xds_listener::{Resource, Validator};
 
+use crate::listeners::host;
 use crate::server::{Kind, Programs, run};
-use crate::workloads::host;
 use crate::{Figures, Result};
 
+pub(crate) const NANOSECONDS: &str = "ns each";
+const GO_PROGRAM: &str = "go_lookup";
 const ADDRESSES: usize = 4096;
-const PASSES: usize = 2000;
+const PASSES: usize = 500;
 
-pub(crate) fn build_go(programs: &Programs) -> Result<PathBuf> {
+pub(crate) fn build_go(programs: &Programs) -> Result<()> {
     let module = run(Command::new("go").current_dir("tests/interop").args([
         "list",
         "-m",
@@ -26,20 +28,20 @@ pub(crate) fn build_go(programs: &Programs) -> Result<PathBuf> {
         "{{.Dir}}",
         "google.golang.org/grpc",
     ]))?;
-    let (copy, program) = (programs.folder.join("grpc-go"), programs.folder.join("go_lookup"));
+    let (copy, program) = (programs.folder.join("grpc-go"), programs.folder.join(GO_PROGRAM));
     let _ = std::fs::remove_dir_all(&copy);
     run(Command::new("cp").args(["-r", "--no-preserve=mode", module.trim()]).arg(&copy))?;
     std::fs::copy("tests/interop/testdata/lookup_test.go", copy.join("internal/xds/server/lookup_cost_test.go"))?;
     run(Command::new("go").current_dir(&copy).args(["test", "-c", "-o"]).arg(&program).arg("./internal/xds/server"))?;
-    Ok(program)
+    Ok(())
 }
 
-pub(crate) fn measure(kind: Kind, chains: u32, go: &Path) -> Result<Figures> {
+pub(crate) fn measure(kind: Kind, chains: u32, programs: &Programs) -> Result<Figures> {
     if kind == Kind::Go {
-        let output = run(Command::new(go)
+        let output = run(Command::new(programs.folder.join(GO_PROGRAM))
             .args(["-test.run=^TestLookupCost$", "-test.benchtime=300ms"])
             .env("CHAINS", chains.to_string()))?;
-        return Ok(vec![("ns each", output.lines().next().unwrap_or_default().parse()?)]);
+        return Ok(vec![(NANOSECONDS, output.lines().next().unwrap_or_default().parse()?)]);
     }
     let local = SocketAddr::from(([127, 0, 0, 1], 80));
     let specs = (0..chains).map(|n| ChainSpec::new("a").source(&format!("{}/32", host(n))));
@@ -52,5 +54,5 @@ pub(crate) fn measure(kind: Kind, chains: u32, go: &Path) -> Result<Figures> {
             black_box(listener.chain_for(black_box(local), *remote)?);
         }
     }
-    Ok(vec![("ns each", began.elapsed().as_secs_f64() * 1e9 / (PASSES * ADDRESSES) as f64)])
+    Ok(vec![(NANOSECONDS, began.elapsed().as_secs_f64() * 1e9 / (PASSES * ADDRESSES) as f64)])
 }

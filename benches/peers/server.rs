@@ -1,5 +1,6 @@
 //! Builds, starts and observes the servers. Each is pinned to core 0, and the load to core 1.
 
+use std::fmt;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -11,11 +12,24 @@ use xds_listener::testing::{Authority, ControlPlane, ListenerSpec};
 use crate::Result;
 use crate::client::{Call, Client, Dial};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Kind {
     Ours,
     Go,
     Tonic,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["xds-listener", "grpc-go", "tonic"][*self as usize])
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Launch {
+    Plain,
+    FewDescriptors,
+    Callgrind,
 }
 
 pub(crate) struct Programs {
@@ -24,12 +38,12 @@ pub(crate) struct Programs {
 }
 
 pub(crate) fn run(command: &mut Command) -> Result<String> {
-    let output = command.stderr(Stdio::inherit()).output().map_err(|error| format!("{command:?}: {error}"))?;
-    if output.status.success() {
-        Ok(String::from_utf8(output.stdout)?)
-    } else {
-        Err(format!("{command:?} failed").into())
+    let output = command.output().map_err(|error| format!("{command:?}: {error}"))?;
+    if !output.status.success() {
+        eprint!("{}", String::from_utf8_lossy(&output.stderr));
+        return Err(format!("{command:?} failed").into());
     }
+    Ok(String::from_utf8(output.stdout)?)
 }
 
 impl Programs {
@@ -59,14 +73,14 @@ pub(crate) async fn plain_tonic(address: SocketAddr) -> Result<()> {
 pub(crate) struct Server {
     pub(crate) plane: ControlPlane,
     pub(crate) authority: Authority,
-    address: SocketAddr,
+    pub(crate) address: SocketAddr,
     process: Child,
-    _folder: tempfile::TempDir,
+    folder: tempfile::TempDir,
 }
 
 impl Server {
     /// Returns once it has subscribed, or for plain tonic once it serves.
-    pub(crate) async fn start(kind: Kind, programs: &Programs, descriptors: u32) -> Result<Self> {
+    pub(crate) async fn start(kind: Kind, programs: &Programs, launch: Launch) -> Result<Self> {
         let (plane, authority, folder) = (ControlPlane::start().await?, Authority::new(), tempfile::tempdir()?);
         let certificate = authority.issue(&["localhost"]);
         let write =
@@ -79,8 +93,15 @@ impl Server {
         }}});
 
         let address = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?;
+        let descriptors = if launch == Launch::FewDescriptors { 64 } else { 4096 };
         let mut command = Command::new("sh");
         command.args(["-c", &format!("ulimit -n {descriptors} && exec taskset --cpu-list 0 \"$@\""), "sh"]);
+        if launch == Launch::Callgrind {
+            run(Command::new("valgrind").arg("--version"))?;
+            command
+                .args(["valgrind", "--tool=callgrind"])
+                .arg(format!("--callgrind-out-file={}/counts", folder.path().display()));
+        }
         match kind {
             Kind::Ours => command.arg(programs.folder.join("examples/echo_server")).arg("--xds-credentials"),
             Kind::Go => command.arg(programs.folder.join("go_server")).arg("--xds-credentials"),
@@ -90,8 +111,7 @@ impl Server {
             .args(["--listen", &address.to_string()])
             .env_remove("GRPC_XDS_BOOTSTRAP")
             .env("GRPC_XDS_BOOTSTRAP_CONFIG", bootstrap.to_string());
-        let server =
-            Self { plane, authority, address, process: command.stderr(Stdio::null()).spawn()?, _folder: folder };
+        let server = Self { plane, authority, address, process: command.stderr(Stdio::null()).spawn()?, folder };
         match kind {
             Kind::Tonic => drop(first_answer(&server.dial(), &Call::unary()).await?),
             _ => drop(tokio::time::timeout(Duration::from_secs(30), server.plane.wait_for_request(|_| true)).await?),
@@ -115,6 +135,15 @@ impl Server {
             nanoseconds += figures.split(' ').next().unwrap_or_default().parse::<u64>()?;
         }
         Ok(Duration::from_nanos(nanoseconds))
+    }
+
+    /// Under callgrind: how many it has run since the last call.
+    pub(crate) fn take_instructions(&self) -> Result<f64> {
+        run(Command::new("vgdb").arg(format!("--pid={}", self.process.id())).arg("dump"))?;
+        let dumps = (1..).map(|number| self.folder.path().join(format!("counts.{number}")));
+        let dump =
+            std::fs::read_to_string(dumps.take_while(|dump| dump.exists()).last().ok_or("callgrind wrote nothing")?)?;
+        Ok(dump.lines().find_map(|line| line.strip_prefix("totals: ")).ok_or("callgrind gave no total")?.parse()?)
     }
 
     /// A field of `/proc/PID/status`.

@@ -15,7 +15,7 @@ pub(crate) enum StringMatcher {
 }
 
 /// Where in a value a text must be found.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Place {
     Whole,
     Start,

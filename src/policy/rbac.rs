@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use arc_swap::ArcSwapOption;
 
-use super::index::{Derived, FEW, PathIndex};
+use super::index::{Derived, FEW, Index, Need};
 use super::{Audit, Request, Rule};
 use crate::matcher::StringMatcher;
 use crate::peer::Peer;
@@ -35,7 +35,7 @@ pub(crate) struct Rbac {
     /// In order of name.
     pub(crate) policies: Box<[RbacPolicy]>,
     pub(crate) audit: Audit,
-    paths: Derived<PathIndex>,
+    index: Derived<Index>,
     /// Names this set in memos. `None` if a memo would save nothing.
     memo_id: Derived<Option<u64>>,
 }
@@ -57,13 +57,12 @@ impl Rbac {
     pub(crate) fn new(allows_on_match: bool, mut policies: Vec<RbacPolicy>, audit: Audit) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         policies.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-        let keys =
-            policies.iter().map(|policy| policy.permissions.path_keys().or_else(|| policy.principals.path_keys()));
-        let paths = Derived(PathIndex::new(keys));
+        let needs = policies.iter().map(|policy| Need::All(vec![policy.permissions.need(), policy.principals.need()]));
+        let index = Derived(Index::new(needs));
         let is_regex = |rule: &Rule| matches!(rule, Rule::Authenticated(Some(StringMatcher::Regex(_))));
         let costly = policies.len() > FEW || policies.iter().any(|policy| policy.contains(is_regex));
         let memo_id = Derived(costly.then(|| NEXT_ID.fetch_add(1, Ordering::Relaxed)));
-        Self { allows_on_match, policies: policies.into(), audit, paths, memo_id }
+        Self { allows_on_match, policies: policies.into(), audit, index, memo_id }
     }
 
     /// The name of the first policy that matches.
@@ -74,12 +73,12 @@ impl Rbac {
             holds(&policy.permissions) && (principals_hold || holds(&policy.principals))
         };
         let index = match self.memo_id.0 {
-            None => self.paths.0.first(request.path, |index| matches(index, false)),
+            None => self.index.0.first(request, |index| matches(index, false)),
             Some(id) => caller.with_memo(id, self, |memo| {
                 let matches = |index| matches(index, memo.principals_hold.contains(index));
                 match &memo.few {
                     Some(few) => few.iter().copied().find(|&index| matches(index)),
-                    None => self.paths.0.first(request.path, |index| memo.possible.contains(index) && matches(index)),
+                    None => self.index.0.first(request, |index| memo.possible.contains(index) && matches(index)),
                 }
             }),
         };

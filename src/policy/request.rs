@@ -35,7 +35,7 @@ impl<'a> Request<'a> {
         Self { authority, path: uri.path(), seed, method, uri, headers }
     }
 
-    fn header(&self, key: &HeaderKey) -> Option<Cow<'a, [u8]>> {
+    pub(super) fn header(&self, key: &HeaderKey) -> Option<Cow<'a, [u8]>> {
         let text = match key {
             HeaderKey::Absent => return None,
             HeaderKey::Text(name) => return self.joined(name),
@@ -74,7 +74,7 @@ fn canonical_base64(values: &[u8]) -> Vec<u8> {
 }
 
 /// Where a matcher finds its value.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum HeaderKey {
     Authority,
     Method,

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use foldhash::{HashMap, HashSet};
 
-use super::index::{Derived, PathIndex, PathKey};
+use super::index::{Derived, Index, Need};
 use super::{HeaderMatcher, RbacFilter, Request};
 use crate::matcher::StringMatcher;
 
@@ -40,7 +40,7 @@ pub(crate) struct VirtualHost {
     pub(crate) domains: Vec<String>,
     pub(crate) routes: Box<[Route]>,
     pub(crate) overrides: Overrides,
-    paths: Derived<PathIndex>,
+    index: Derived<Index>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -77,12 +77,12 @@ impl RouteTable {
 
 impl VirtualHost {
     pub(crate) fn new(name: String, domains: Vec<String>, routes: Vec<Route>, overrides: Overrides) -> Self {
-        let paths = PathIndex::new(routes.iter().map(|route| PathKey::of(&route.path).map(|key| vec![key])));
-        Self { name, domains, routes: routes.into(), overrides, paths: Derived(paths) }
+        let index = Derived(Index::new(routes.iter().map(Route::need)));
+        Self { name, domains, routes: routes.into(), overrides, index }
     }
 
     pub(super) fn route(&self, request: &Request<'_>) -> Option<(usize, &Route)> {
-        let index = self.paths.0.first(request.path, |index| {
+        let index = self.index.0.first(request, |index| {
             let route = &self.routes[index];
             let draw = || fastrand::Rng::with_seed(request.seed.wrapping_add(index as u64)).u32(..1_000_000);
             route.path.matches(request.path.as_bytes())
@@ -90,6 +90,12 @@ impl VirtualHost {
                 && route.fraction.is_none_or(|fraction| draw() < fraction)
         })?;
         Some((index, &self.routes[index]))
+    }
+}
+
+impl Route {
+    fn need(&self) -> Need<'_> {
+        Need::All(self.headers.iter().map(Need::header).chain([Need::path(&self.path)]).collect())
     }
 }
 

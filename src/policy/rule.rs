@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use ipnet::IpNet;
 
-use super::index::PathKey;
-use super::{HeaderKey, HeaderMatcher, Request};
-use crate::matcher::{StringMatcher, ValueMatcher};
+use super::index::Need;
+use super::{HeaderMatcher, Request};
+use crate::matcher::StringMatcher;
 use crate::peer::Peer;
 
 #[derive(Debug, PartialEq)]
@@ -62,19 +62,13 @@ impl Rule {
         answer
     }
 
-    /// Paths of which a request needs one for the rule to hold, or `None` if any path may do.
-    pub(super) fn path_keys(&self) -> Option<Vec<PathKey<'_>>> {
+    pub(super) fn need(&self) -> Need<'_> {
         match self {
-            Self::Path(matcher) => Some(vec![PathKey::of(matcher)?]),
-            Self::Header(header) => match &**header {
-                HeaderMatcher { key: HeaderKey::Path, value: ValueMatcher::String(matcher), invert: false, .. } => {
-                    Some(vec![PathKey::of(matcher)?])
-                }
-                _ => None,
-            },
-            Self::All(rules) => rules.iter().find_map(Self::path_keys),
-            Self::Any(rules) => Some(rules.iter().map(Self::path_keys).collect::<Option<Vec<_>>>()?.concat()),
-            _ => None,
+            Self::Path(matcher) => Need::path(matcher),
+            Self::Header(header) => Need::header(header),
+            Self::All(rules) => Need::All(rules.iter().map(Self::need).collect()),
+            Self::Any(rules) => Need::Any(rules.iter().map(Self::need).collect()),
+            _ => Need::Nothing,
         }
     }
 

@@ -84,6 +84,10 @@ impl Budget {
         self.max
     }
 
+    pub(crate) fn used(&self) -> usize {
+        self.used
+    }
+
     pub(crate) fn spend(&mut self, amount: usize) -> Result<(), Exceeded> {
         self.used = self.used.saturating_add(amount);
         if self.used > self.max { Err(self.exceeded()) } else { Ok(()) }

@@ -168,7 +168,7 @@ fn rbac_filters(config: &Config) -> impl Iterator<Item = (&str, &RbacFilter)> {
         RouteSource::Rds(_) => None,
     });
     let tables = inline.chain(config.routes.values().flatten().map(|routes| &routes.table));
-    let own = settings.flat_map(|settings| &settings.filters).map(|(name, filter)| (&**name, filter));
+    let own = settings.flat_map(|settings| &settings.filters).map(|(name, filter)| (&**name, &**filter));
     own.chain(tables.flat_map(|table| table.overrides()))
 }
 

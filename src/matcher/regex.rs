@@ -51,6 +51,10 @@ impl Regex {
         self.0.automaton.is_match(String::from_utf8_lossy(value).as_ref())
     }
 
+    pub(crate) fn source(&self) -> &str {
+        &self.0.source
+    }
+
     /// What it counts for against the limits, in bytes.
     pub(crate) fn cost(&self) -> usize {
         // What the automaton does not count: its own structures and its pool of caches.

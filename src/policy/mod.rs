@@ -21,8 +21,8 @@ use crate::{Error, ErrorKind};
 #[derive(Debug, PartialEq)]
 pub(crate) struct HttpSettings {
     /// In order, without the router.
-    pub(crate) filters: Vec<(Arc<str>, RbacFilter)>,
-    pub(crate) router_name: Box<str>,
+    pub(crate) filters: Box<[(Arc<str>, Arc<RbacFilter>)]>,
+    pub(crate) router_name: Arc<str>,
     pub(crate) routes: RouteSource,
 }
 

@@ -20,6 +20,9 @@ pub(crate) struct RbacFilter {
     pub(crate) shadow_rules: Option<Box<Rbac>>,
 }
 
+/// With this, `Arc` sees at a glance that a filter taken over from the last update is unchanged.
+impl Eq for RbacFilter {}
+
 impl RbacFilter {
     /// Each set, and whether it is the shadow one. That comes first, so that a denial skips neither.
     pub(crate) fn rule_sets(&self) -> impl Iterator<Item = (&Rbac, bool)> {

@@ -1,10 +1,11 @@
 //! Virtual hosts and routes (gRFCs A28, A36).
 
 use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 
-use super::index::{Derived, Index, Need};
+use super::index::{Derived, FEW, Index, Need};
 use super::{HeaderMatcher, RbacFilter, Request};
 use crate::matcher::StringMatcher;
 
@@ -15,12 +16,15 @@ pub(crate) struct RouteTable {
     domains: Derived<Domains>,
 }
 
+/// With this, `Arc` sees at a glance that a table taken over from the last update is unchanged.
+impl Eq for RouteTable {}
+
 /// The filter names that a table's `typed_per_filter_config` maps use.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct OverrideKeys {
     /// With the number that stands for each in [`Overrides`].
-    pub(crate) rbac: HashMap<Box<str>, u32>,
-    pub(crate) client_only: HashSet<Box<str>>,
+    pub(crate) rbac: BTreeMap<Box<str>, u32>,
+    pub(crate) client_only: BTreeSet<Box<str>>,
 }
 
 /// RBAC overrides, sorted by key.
@@ -62,7 +66,7 @@ impl RouteTable {
     }
 
     pub(super) fn host(&self, authority: &str) -> Option<&VirtualHost> {
-        self.domains.0.find(authority).map(|host| &self.hosts[host])
+        self.domains.0.find(&self.hosts, authority).map(|host| &self.hosts[host])
     }
 
     /// Every override, with the name of its filter.
@@ -106,60 +110,70 @@ pub(crate) fn is_valid_domain(domain: &str) -> bool {
 }
 
 /// The first virtual host that lists each domain.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Domains {
-    exact: HashMap<Box<str>, usize>,
-    /// Most tables have none, and a Listener may have thousands of tables.
-    wildcards: Option<Box<[Wildcards; 2]>>,
+    /// Left out if there are few domains and none of them is a pattern other than `*`. Most tables
+    /// are like that, and a Listener may have thousands of tables.
+    maps: Option<Box<Maps>>,
     any: Option<usize>,
+}
+
+#[derive(Debug, Default)]
+struct Maps {
+    exact: HashMap<Box<str>, usize>,
+    suffixes: Wildcards,
+    prefixes: Wildcards,
 }
 
 /// The fixed parts of `*.suffix` patterns, or of `prefix.*` ones.
 #[derive(Debug, Default)]
 struct Wildcards {
     hosts: HashMap<Box<str>, usize>,
-    lengths: std::collections::BTreeSet<usize>,
+    lengths: BTreeSet<usize>,
 }
 
 impl Domains {
     fn new(hosts: &[VirtualHost]) -> Self {
-        let mut domains = Self::default();
-        for (index, host) in hosts.iter().enumerate() {
-            for domain in &host.domains {
-                let suffix = domain.strip_prefix('*').map(|fixed| (0, fixed));
-                match suffix.or(domain.strip_suffix('*').map(|fixed| (1, fixed))) {
-                    None => _ = domains.exact.entry(domain.as_str().into()).or_insert(index),
-                    Some((_, "")) => _ = domains.any.get_or_insert(index),
-                    Some((kind, fixed)) => {
-                        let wildcards = &mut domains.wildcards.get_or_insert_default()[kind];
-                        wildcards.hosts.entry(fixed.into()).or_insert(index);
-                        wildcards.lengths.insert(fixed.len());
-                    }
-                }
+        let any = hosts.iter().position(|host| host.domains.iter().any(|domain| domain == "*"));
+        let domains = hosts.iter().enumerate().flat_map(|(index, host)| host.domains.iter().map(move |d| (index, d)));
+        let is_plain = |domain: &str| domain == "*" || !domain.contains('*');
+        if hosts.len() <= FEW && domains.clone().enumerate().all(|(seen, (_, domain))| seen < FEW && is_plain(domain)) {
+            return Self { maps: None, any };
+        }
+        let mut maps = Box::<Maps>::default();
+        for (index, domain) in domains {
+            match (domain.strip_prefix('*'), domain.strip_suffix('*')) {
+                (Some(""), _) => {}
+                (Some(suffix), _) => maps.suffixes.insert(suffix, index),
+                (_, Some(prefix)) => maps.prefixes.insert(prefix, index),
+                _ => _ = maps.exact.entry(domain.as_str().into()).or_insert(index),
             }
         }
-        domains
+        Self { maps: Some(maps), any }
     }
 
-    fn find(&self, authority: &str) -> Option<usize> {
-        if self.exact.is_empty() && self.wildcards.is_none() {
-            return self.any;
-        }
+    fn find(&self, hosts: &[VirtualHost], authority: &str) -> Option<usize> {
+        let Some(maps) = &self.maps else {
+            let lists = |host: &VirtualHost| host.domains.iter().any(|domain| domain.eq_ignore_ascii_case(authority));
+            return hosts.iter().position(lists).or(self.any);
+        };
         let mut authority = Cow::from(authority);
         if authority.bytes().any(|b| b.is_ascii_uppercase()) {
             authority.to_mut().make_ascii_lowercase();
         }
-        let by_wildcard = || {
-            let [suffixes, prefixes] = &**self.wildcards.as_ref()?;
-            let end = authority.len();
-            let by_suffix = suffixes.longest(end, |length| authority.get(end - length..));
-            by_suffix.or_else(|| prefixes.longest(end, |length| authority.get(..length)))
-        };
-        self.exact.get(&*authority).copied().or_else(by_wildcard).or(self.any)
+        let end = authority.len();
+        let by_suffix = || maps.suffixes.longest(end, |length| authority.get(end - length..));
+        let by_prefix = || maps.prefixes.longest(end, |length| authority.get(..length));
+        maps.exact.get(&*authority).copied().or_else(by_suffix).or_else(by_prefix).or(self.any)
     }
 }
 
 impl Wildcards {
+    fn insert(&mut self, fixed: &str, host: usize) {
+        self.hosts.entry(fixed.into()).or_insert(host);
+        self.lengths.insert(fixed.len());
+    }
+
     /// Only parts shorter than `whole` count: a wildcard stands for at least one character.
     fn longest<'a>(&self, whole: usize, part: impl Fn(usize) -> Option<&'a str>) -> Option<usize> {
         self.lengths.range(..whole).rev().find_map(|&length| self.hosts.get(part(length)?).copied())

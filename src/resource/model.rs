@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::decode::Compiled;
 use crate::chain::{ChainMatch, MatchStep, Table};
 use crate::peer::{Addresses, Hello};
 use crate::policy::{HttpSettings, RouteSource, RouteTable};
@@ -35,6 +36,7 @@ pub(crate) struct ListenerParts {
     /// The chains' settings, once for all chains that share them.
     pub(crate) distinct_http: Vec<Arc<HttpSettings>>,
     pub(crate) distinct_tls: Vec<Arc<ChainTls>>,
+    pub(super) compiled: Compiled,
 }
 
 /// The settings of the `tls_inspector` listener filter.
@@ -224,7 +226,7 @@ impl RouteConfiguration {
 
 impl PartialEq for RouteConfiguration {
     fn eq(&self, other: &Self) -> bool {
-        self.name == other.name && (Arc::ptr_eq(&self.table, &other.table) || self.table == other.table)
+        self.name == other.name && self.table == other.table
     }
 }
 

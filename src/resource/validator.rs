@@ -42,7 +42,13 @@ impl Validator {
     ///
     /// A large resource takes tens of milliseconds, so call this off the runtime's workers.
     pub fn listener(&self, bytes: &[u8]) -> Result<Listener, Error> {
-        Ok(decode::Decoder::new(&self.0).listener(bytes)?)
+        self.next_listener(bytes, None)
+    }
+
+    /// Gives the same verdict as `listener`, but takes over what has not changed since `earlier`,
+    /// which this validator must have made.
+    pub(crate) fn next_listener(&self, bytes: &[u8], earlier: Option<&Listener>) -> Result<Listener, Error> {
+        Ok(decode::Decoder::new(&self.0).listener(bytes, earlier)?)
     }
 
     /// Validates an encoded `envoy.config.route.v3.RouteConfiguration`.
@@ -126,8 +132,8 @@ impl ValidatorBuilder {
 
     /// Registers an audit logger, which a `TypedStruct` whose type URL ends in `/<name>` selects.
     ///
-    /// `factory` gets the struct's value as JSON. It runs during validation, once for each use in
-    /// each update, and its error becomes a NACK.
+    /// `factory` gets the struct's value as JSON. It runs during validation, and its error becomes a
+    /// NACK. Chains and updates with the same filter may share one logger.
     pub fn audit_logger<L: AuditLogger>(
         mut self,
         name: impl Into<String>,

@@ -176,3 +176,31 @@ fn files_and_yaml_aliases_are_bounded() {
     let small = Validator::builder().limit(Limit::FileBytes, 10).build();
     assert_has(FileClient::new(["tests/fixtures/listeners/rds.json"], small).unwrap_err(), &["more than 10 bytes"]);
 }
+
+#[test]
+fn fields_that_are_read_without_prost_follow_protobufs_rules() {
+    let router = [field(1, b"router"), field(4, &field(1, ROUTER.as_bytes()))].concat();
+    let manager = [field(5, &router), field(4, b"")].concat();
+    let config = [field(1, b"other.Type"), field(2, b"\xff"), field(2, &manager), field(1, HCM.as_bytes())].concat();
+    let filter = [field(4, &config), field(1, b"hcm")].concat();
+    let with = |fields: &[Vec<u8>]| {
+        judge(Resource::new(Resource::LISTENER, "", [Resource::from(spec()).bytes(), &fields.concat()].concat()))
+    };
+    // The last occurrence of a scalar counts, and those of a message are merged.
+    let merged = with(&[field(25, &field(3, &filter)), field(25, &field(7, b"named"))]).unwrap();
+    let address = "127.0.0.1:1".parse().unwrap();
+    assert_eq!(merged.chain_for(address, address).unwrap().name(), "named");
+
+    let of_filter = |filter: &[&[u8]]| field(3, &field(3, &filter.concat()));
+    // Field 99 as a group.
+    let (begin, end) = (vec![0x9b, 0x06], vec![0x9c, 0x06]);
+    assert!(with(&[begin.clone(), end.clone(), of_filter(&[&filter])]).is_ok());
+    for (fields, cause) in [
+        (vec![begin, of_filter(&[&filter]), end], "failed to decode"),
+        (vec![of_filter(&[&filter, &field(5, b"")])], "more than one config"),
+        (vec![of_filter(&[&filter, &field(4, &config)])], "more than one config"),
+        (vec![of_filter(&[&field(1, b"hcm"), &field(4, &[&field(1, b"\xff"), &config[..]].concat())])], "type_url"),
+    ] {
+        assert_has(with(&fields).unwrap_err(), &[cause]);
+    }
+}

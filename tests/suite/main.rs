@@ -25,6 +25,7 @@ mod policy;
 mod policy_model;
 mod regex;
 mod server;
+mod sharing;
 mod soak;
 mod support;
 mod tls;

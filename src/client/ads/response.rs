@@ -97,8 +97,12 @@ fn value_of(resource: &Resource, cached: Option<Cached>, validator: &Validator) 
     if let Some(cached) = cached.as_ref().filter(|cached| cached.resource.bytes() == resource.bytes()) {
         return Ok(cached.value.clone());
     }
+    let earlier = match &cached {
+        Some(Cached { value: Value::Listener(earlier), .. }) => Some(earlier),
+        _ => None,
+    };
     let value = match pb::type_name(resource.type_url()) {
-        pb::LISTENER => Value::Listener(validator.listener(resource.bytes())?),
+        pb::LISTENER => Value::Listener(validator.next_listener(resource.bytes(), earlier)?),
         pb::ROUTES => Value::Routes(validator.routes(resource.bytes())?),
         _ => validator.other(resource).map(|()| Value::Other)?,
     };

@@ -158,7 +158,7 @@ impl Shared {
     }
 
     fn load(&self) -> Result<Content, Error> {
-        let mut content = Content::default();
+        let (mut content, earlier) = (Content::default(), self.state.lock().content.listeners.clone());
         for path in &self.paths {
             for resource in read_file(path, &self.validator)? {
                 let (name, bytes) = (resource.name(), resource.bytes());
@@ -166,7 +166,8 @@ impl Shared {
                     resource.check_identity()?;
                     let is_repeated = match pb::type_name(resource.type_url()) {
                         pb::LISTENER => {
-                            content.listeners.insert(name.into(), self.validator.listener(bytes)?).is_some()
+                            let listener = self.validator.next_listener(bytes, earlier.get(name))?;
+                            content.listeners.insert(name.into(), listener).is_some()
                         }
                         pb::ROUTES => content.routes.insert(name.into(), self.validator.routes(bytes)?).is_some(),
                         _ => false,

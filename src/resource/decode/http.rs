@@ -12,6 +12,7 @@ use crate::resource::pb::hcm::http_connection_manager::RouteSpecifier;
 use crate::resource::pb::hcm::http_filter::ConfigType;
 
 const ROUTE_CONFIG_TAG: u32 = 4;
+const HTTP_FILTERS_TAG: u32 = 5;
 const SCOPED_ROUTES_TAG: u32 = 31;
 const CLIENT_ONLY: [&str; 4] = [
     "envoy.extensions.filters.http.fault.v3.HTTPFault",
@@ -29,52 +30,63 @@ pub(super) enum Config {
     Unknown,
 }
 
-enum Filter {
+#[derive(Clone)]
+pub(super) enum Filter {
     Router,
-    Rbac(RbacFilter),
+    Rbac(Arc<RbacFilter>),
 }
+
+/// `None` for an optional filter that is not supported.
+pub(super) type NamedFilter = (Arc<str>, Option<Filter>);
 
 impl Decoder<'_> {
     pub(super) fn http_settings(&mut self, bytes: &[u8]) -> Result<HttpSettings> {
-        // Before decoding, since they can hold routes that would not be taken one at a time.
-        reject_if_set(&[("scoped_routes", super::wire::has_field(bytes, SCOPED_ROUTES_TAG))])?;
-        let (manager, inline) = self.decode_around::<pb::hcm::HttpConnectionManager>(bytes, ROUTE_CONFIG_TAG)?;
+        let mut manager = pb::hcm::HttpConnectionManager::default();
+        let [mut inline, filters, scoped] =
+            self.merge_around(&mut manager, bytes, [ROUTE_CONFIG_TAG, HTTP_FILTERS_TAG, SCOPED_ROUTES_TAG])?;
         reject_if_set(&[
+            // Left undecoded, since they can hold routes that would not be taken one at a time.
+            ("scoped_routes", !scoped.is_empty()),
             ("xff_num_trusted_hops", manager.xff_num_trusted_hops != 0),
             ("original_ip_detection_extensions", !manager.original_ip_detection_extensions.is_empty()),
         ])?;
-        let routes = match (manager.route_specifier, &inline[..]) {
-            (None, [inline]) => RouteSource::Inline(Arc::new(self.route_table(inline).at("route_config")?.1)),
-            (Some(RouteSpecifier::Rds(rds)), []) => RouteSource::Rds(rds_name(rds).at("rds")?),
+        let routes = match (manager.route_specifier, inline.next(), inline.next()) {
+            (None, Some(inline), None) => RouteSource::Inline(self.shared_table(inline).at("route_config")?),
+            (Some(RouteSpecifier::Rds(rds)), None, _) => RouteSource::Rds(rds_name(rds).at("rds")?),
             _ => return invalid("exactly one of route_config and rds must be set"),
         };
 
+        let filters = each("http_filters", filters, |bytes| self.shared_filter(bytes))?;
         let mut names = HashSet::default();
-        let filters = each("http_filters", &manager.http_filters, |filter| {
-            if filter.name.is_empty() || !names.insert(&filter.name) {
-                return invalid(format_args!("{:?} is empty or repeated", filter.name)).at("name");
+        each("http_filters", &filters, |(name, _)| {
+            if name.is_empty() || (filters.len() > 1 && !names.insert(name)) {
+                return invalid(format_args!("{name:?} is empty or repeated")).at("name");
             }
-            Ok(self.http_filter(filter).at("typed_config")?.map(|config| (&filter.name, config)))
+            Ok(())
         })?;
-        let mut filters: Vec<_> = filters.into_iter().flatten().collect();
-        let Some((router_name, Filter::Router)) = filters.pop() else {
+        let mut filters = filters.into_iter().filter_map(|(name, filter)| Some((name, filter?)));
+        let Some((router_name, Filter::Router)) = filters.next_back() else {
             return invalid("the last filter must be the router").at("http_filters");
         };
-        let filters = filters.into_iter().map(|(name, filter)| match filter {
-            Filter::Rbac(rbac) => Ok((name.as_str().into(), rbac)),
+        let filters = filters.map(|(name, filter)| match filter {
+            Filter::Rbac(rbac) => Ok((name, rbac)),
             Filter::Router => invalid(format_args!("the router {name:?} is not in last place")).at("http_filters"),
         });
-        Ok(HttpSettings { filters: filters.collect::<Result<_>>()?, router_name: router_name.as_str().into(), routes })
+        Ok(HttpSettings { filters: filters.collect::<Result<_>>()?, router_name, routes })
     }
 
-    /// `None` for an optional filter that is not supported.
+    pub(super) fn named_filter(&mut self, bytes: &[u8]) -> Result<NamedFilter> {
+        let filter: pb::hcm::HttpFilter = self.decode(bytes)?;
+        Ok((filter.name.as_str().into(), self.http_filter(&filter).at("typed_config")?))
+    }
+
     fn http_filter(&mut self, filter: &pb::hcm::HttpFilter) -> Result<Option<Filter>> {
         let Some(ConfigType::TypedConfig(any)) = &filter.config_type else {
             return if filter.is_optional { Ok(None) } else { invalid("it is missing") };
         };
         match self.classify(any)? {
             (Config::Router, _) => self.decode::<()>(&any.value).map(|()| Some(Filter::Router)),
-            (Config::Rbac, _) => Ok(Some(Filter::Rbac(self.rbac_filter(self.decode(&any.value)?)?))),
+            (Config::Rbac, _) => Ok(Some(Filter::Rbac(self.rbac_filter(self.decode(&any.value)?)?.into()))),
             (Config::RbacOverride, name) => invalid(format_args!("{name} is an override, not a filter's config")),
             (Config::ClientOnly | Config::Unknown, _) if filter.is_optional => Ok(None),
             (Config::ClientOnly, name) => invalid(format_args!("{name} is for clients, and is_optional is false")),

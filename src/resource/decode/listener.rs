@@ -1,40 +1,44 @@
 //! `Listener` and `FilterChain` (gRFC A36).
 
 use std::collections::hash_map::Entry;
+use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashMapExt};
 
 use super::{Decoder, Locate, Result, each, invalid, reject_if_set};
 use crate::chain::{BuildError, Table};
 use crate::limits::Limit;
 use crate::policy::HttpSettings;
 use crate::resource::model::ListenerParts;
-use crate::resource::pb::listener::{filter, listener_filter};
+use crate::resource::pb::listener::listener_filter;
 use crate::resource::{FilterChain, Inspection, Listener, pb};
 use crate::tls::ChainTls;
 
 const FILTER_CHAINS_TAG: u32 = 3;
+const DEFAULT_CHAIN_TAG: u32 = 25;
+const FILTERS_TAG: u32 = 3;
+const TYPED_CONFIG_TAG: u32 = 4;
 /// Envoy's default for `listener_filters_timeout`.
 const INSPECTION_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Settings already decoded, by their encoding. Most chains of a large Listener have the same ones.
-struct Shared<T> {
-    by_bytes: HashMap<Vec<u8>, usize>,
+struct Shared<K, T> {
+    by_bytes: HashMap<K, usize>,
     distinct: Vec<Arc<T>>,
 }
 
-impl<T> Shared<T> {
-    fn new() -> Self {
-        Self { by_bytes: HashMap::default(), distinct: Vec::new() }
+impl<K: AsRef<[u8]> + Eq + Hash, T> Shared<K, T> {
+    fn new(capacity: usize) -> Self {
+        Self { by_bytes: HashMap::with_capacity(capacity), distinct: Vec::new() }
     }
 
-    fn get(&mut self, bytes: Vec<u8>, decode: impl FnOnce(&[u8]) -> Result<T>) -> Result<Arc<T>> {
+    fn get(&mut self, bytes: K, decode: impl FnOnce(&[u8]) -> Result<T>) -> Result<Arc<T>> {
         let index = match self.by_bytes.entry(bytes) {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(new) => {
-                self.distinct.push(Arc::new(decode(new.key())?));
+                self.distinct.push(Arc::new(decode(new.key().as_ref())?));
                 *new.insert(self.distinct.len() - 1)
             }
         };
@@ -42,14 +46,17 @@ impl<T> Shared<T> {
     }
 }
 
-impl Decoder<'_> {
-    pub(in crate::resource) fn listener(mut self, bytes: &[u8]) -> Result<Listener> {
-        let (mut message, mut encoded_chains) =
-            self.decode_around::<pb::listener::Listener>(bytes, FILTER_CHAINS_TAG)?;
+impl<'a> Decoder<'a> {
+    pub(in crate::resource) fn listener(mut self, bytes: &[u8], earlier: Option<&'a Listener>) -> Result<Listener> {
+        self.earlier = earlier.map(|listener| &listener.parts.compiled);
+        let mut message = pb::listener::Listener::default();
+        let [mut encoded_chains, mut encoded_default] =
+            self.merge_around(&mut message, bytes, [FILTER_CHAINS_TAG, DEFAULT_CHAIN_TAG])?;
         let (mut address, mut inspection) = (None, None);
         if message.api_listener.is_some() {
             // It is for clients, so it is valid but fails every server's address check.
-            (encoded_chains, message.default_filter_chain) = (Vec::new(), None);
+            encoded_chains.clear();
+            encoded_default.clear();
         } else {
             reject_if_set(&[
                 ("use_original_dst", message.use_original_dst.is_some_and(|flag| flag.value)),
@@ -58,22 +65,25 @@ impl Decoder<'_> {
             ])?;
             inspection = self.inspection(&message)?;
             address = Some(socket_address(message.address).at("address")?);
-            if encoded_chains.is_empty() && message.default_filter_chain.is_none() {
+            if encoded_chains.is_empty() && encoded_default.is_empty() {
                 return invalid("it is empty, and there is no default_filter_chain").at("filter_chains");
             }
         }
         self.budget(Limit::FilterChains).spend(encoded_chains.len()).at("filter_chains")?;
 
-        let (mut http, mut tls) = (Shared::new(), Shared::new());
+        // Protobuf merges the occurrences of a field that is not a list.
+        let encoded_default = (!encoded_default.is_empty()).then(|| Vec::from_iter(encoded_default).concat());
+        // Chains often have routes of their own, and a map that grows hashes every encoding again.
+        let (mut http, mut tls) = (Shared::new(encoded_chains.len()), Shared::new(0));
+        self.compiled.expect_tables(encoded_chains.len());
         let mut matchers = Vec::with_capacity(encoded_chains.len());
         let chains = each("filter_chains", encoded_chains, |bytes| {
-            let mut chain: pb::listener::FilterChain = self.decode(bytes)?;
-            let matcher = chain.filter_chain_match.take().unwrap_or_default();
+            let (chain, matcher) = self.chain(bytes, &mut http, &mut tls)?;
             matchers.push(self.chain_match(matcher, inspection.is_some()).at("filter_chain_match")?);
-            self.chain(chain, &mut http, &mut tls)
+            Ok(chain)
         })?;
-        let default_chain = message.default_filter_chain.map(|chain| self.chain(chain, &mut http, &mut tls));
-        let default_chain = default_chain.transpose().at("default_filter_chain")?;
+        let default_chain = encoded_default.as_ref().map(|bytes| self.chain(bytes, &mut http, &mut tls));
+        let default_chain = default_chain.transpose().at("default_filter_chain")?.map(|(chain, _)| chain);
         let (distinct_http, distinct_tls) = (http.distinct, tls.distinct);
 
         let table = match Table::build(&matchers, self.budget(Limit::TableEntries)) {
@@ -99,6 +109,7 @@ impl Decoder<'_> {
             table,
             distinct_http,
             distinct_tls,
+            compiled: self.compiled.trimmed(),
         }))
     }
 
@@ -128,22 +139,16 @@ impl Decoder<'_> {
         Ok(Some(Inspection { timeout, continue_on_timeout: listener.continue_on_listener_filters_timeout }))
     }
 
-    fn chain(
+    fn chain<'b>(
         &mut self,
-        mut chain: pb::listener::FilterChain,
-        http: &mut Shared<HttpSettings>,
-        tls: &mut Shared<ChainTls>,
-    ) -> Result<FilterChain> {
+        bytes: &'b [u8],
+        http: &mut Shared<&'b [u8], HttpSettings>,
+        tls: &mut Shared<Vec<u8>, ChainTls>,
+    ) -> Result<(FilterChain, pb::listener::FilterChainMatch)> {
+        let mut chain = pb::listener::FilterChain::default();
+        let [filters] = self.merge_around(&mut chain, bytes, [FILTERS_TAG])?;
         reject_if_set(&[("use_proxy_proto", chain.use_proxy_proto.is_some_and(|flag| flag.value))])?;
-        let mut managers = each("filters", chain.filters.drain(..), |filter| match filter.config_type {
-            _ if filter.name.is_empty() => invalid("it is empty").at("name"),
-            Some(filter::ConfigType::TypedConfig(any)) if pb::type_name(&any.type_url) == pb::HCM => Ok(any.value),
-            Some(filter::ConfigType::TypedConfig(any)) => {
-                invalid(format_args!("{:?} is not supported; only HttpConnectionManager is", any.type_url))
-                    .at("typed_config")
-            }
-            _ => None.at("typed_config"),
-        })?;
+        let mut managers = each("filters", filters, |bytes| self.manager_bytes(bytes))?;
         let Some(manager) = managers.pop().filter(|_| managers.is_empty()) else {
             return invalid("there must be exactly one, an HttpConnectionManager").at("filters");
         };
@@ -151,7 +156,28 @@ impl Decoder<'_> {
         let tls = chain.transport_socket.map(|socket| {
             tls.get(super::tls::context_bytes(socket)?, |bytes| self.chain_tls(bytes)).at("typed_config")
         });
-        Ok(FilterChain { name: chain.name.into(), tls: tls.transpose().at("transport_socket")?, http })
+        let tls = tls.transpose().at("transport_socket")?;
+        Ok((FilterChain { name: chain.name.into(), tls, http }, chain.filter_chain_match.unwrap_or_default()))
+    }
+
+    /// The encoded `HttpConnectionManager` in a network filter.
+    fn manager_bytes<'b>(&self, bytes: &'b [u8]) -> Result<&'b [u8]> {
+        let mut filter = pb::listener::Filter::default();
+        let [mut configs] = self.merge_around(&mut filter, bytes, [TYPED_CONFIG_TAG])?;
+        if filter.name.is_empty() {
+            return invalid("it is empty").at("name");
+        }
+        let config = match (configs.next(), configs.next(), filter.config_type) {
+            (None, ..) => invalid("it is missing"),
+            (Some(config), None, None) => self.any(config),
+            _ => invalid("the filter has more than one config"),
+        };
+        match config.at("typed_config")? {
+            (type_url, manager) if pb::type_name(type_url) == pb::HCM => Ok(manager),
+            (type_url, _) => {
+                invalid(format_args!("{type_url:?} is not supported; only HttpConnectionManager is")).at("typed_config")
+            }
+        }
     }
 }
 

@@ -52,15 +52,9 @@ impl Decoder<'_> {
     }
 
     pub(super) fn regex(&mut self, source: String) -> Result<StringMatcher> {
-        if let Some(known) = self.regexes.get(&source) {
-            return Ok(StringMatcher::Regex(known.clone()));
-        }
-        let regex = Regex::new(&source, self.budget(Limit::RegexBytes));
-        let regex =
-            regex.map_err(|cause| format!("{} is not a usable RE2 pattern: {cause}", crate::text::quoted(&source)))?;
-        self.regex_bytes.spend(regex.cost())?;
-        self.regexes.insert(source, regex.clone());
-        Ok(StringMatcher::Regex(regex))
+        let size = self.budget(Limit::RegexBytes);
+        let unusable = |cause| format!("{} is not a usable RE2 pattern: {cause}", crate::text::quoted(&source));
+        self.shared_regex(&source, || Ok(Regex::new(&source, size).map_err(unusable)?)).map(StringMatcher::Regex)
     }
 }
 

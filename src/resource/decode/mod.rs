@@ -1,6 +1,7 @@
 //! The validation rules, a file for each kind of message.
 
 mod chain_match;
+mod compiled;
 mod http;
 mod invalid;
 mod listener;
@@ -10,8 +11,7 @@ mod routes;
 mod tls;
 mod wire;
 
-use foldhash::HashMap;
-
+pub(super) use self::compiled::Compiled;
 use self::invalid::{Invalid, Locate, each, invalid, reject_if_set};
 use super::pb;
 use super::validator::Settings;
@@ -27,7 +27,11 @@ pub(super) struct Decoder<'a> {
     routes: Budget,
     policies: Budget,
     regex_bytes: Budget,
-    regexes: HashMap<String, Regex>,
+    compiled: Compiled,
+    /// That of the resource's previous version.
+    earlier: Option<&'a Compiled>,
+    /// Those that the part being compiled has used so far.
+    regexes_of_part: Vec<Regex>,
 }
 
 impl<'a> Decoder<'a> {
@@ -39,15 +43,21 @@ impl<'a> Decoder<'a> {
             routes: limits.budget(Limit::Routes),
             policies: limits.budget(Limit::Policies),
             regex_bytes: limits.budget(Limit::TotalRegexBytes),
-            regexes: HashMap::default(),
+            compiled: Compiled::default(),
+            earlier: None,
+            regexes_of_part: Vec::new(),
         }
     }
 
     /// A `DiscoveryResponse`, with its resources apart.
     pub(super) fn response(&self, bytes: &[u8]) -> Result<(pb::discovery::DiscoveryResponse, Vec<pb::Any>)> {
         const RESOURCES_TAG: u32 = 2;
-        let (response, resources) = self.decode_around(bytes, RESOURCES_TAG)?;
-        Ok((response, each("resources", resources, |bytes| Ok(prost::Message::decode(bytes)?))?))
+        let mut response = pb::discovery::DiscoveryResponse::default();
+        let [resources] = self.merge_around(&mut response, bytes, [RESOURCES_TAG])?;
+        let resources = each("resources", resources, |bytes| {
+            self.any(bytes).map(|(type_url, value)| pb::Any { type_url: type_url.into(), value: value.into() })
+        })?;
+        Ok((response, resources))
     }
 
     /// A fresh count, for a limit that applies to each thing alone.
@@ -57,12 +67,27 @@ impl<'a> Decoder<'a> {
 
     fn decode<T: prost::Message + Default>(&self, bytes: &[u8]) -> Result<T> {
         let mut message = T::default();
-        wire::merge(&mut message, bytes, &mut self.budget(Limit::MessageFields))?;
+        self.merge_around(&mut message, bytes, [])?;
         Ok(message)
     }
 
-    /// Decodes a message, but leaves the field numbered `tag` as bytes, one slice for each element.
-    fn decode_around<'b, T: prost::Message + Default>(&self, bytes: &'b [u8], tag: u32) -> Result<(T, Vec<&'b [u8]>)> {
-        wire::decode_around(bytes, tag, self.budget(Limit::MessageFields))
+    /// The type URL and the value of an `Any`, which prost would copy.
+    fn any<'b>(&self, bytes: &'b [u8]) -> Result<(&'b str, &'b [u8])> {
+        const TYPE_URL_TAG: u32 = 1;
+        const VALUE_TAG: u32 = 2;
+        let [mut type_urls, values] = self.merge_around(&mut pb::Any::default(), bytes, [TYPE_URL_TAG, VALUE_TAG])?;
+        // The last occurrence of a field counts.
+        let type_url = type_urls.try_fold("", |_, type_url| str::from_utf8(type_url));
+        Ok((type_url.or_else(invalid).at("type_url")?, values.last().unwrap_or_default()))
+    }
+
+    /// Decodes a message in place, but leaves the fields numbered `tags` as bytes, one slice for each element.
+    fn merge_around<'b, const N: usize>(
+        &self,
+        message: &mut impl prost::Message,
+        bytes: &'b [u8],
+        tags: [u32; N],
+    ) -> Result<[wire::Elements<'b>; N]> {
+        wire::merge_around(message, bytes, tags, self.budget(Limit::MessageFields))
     }
 }

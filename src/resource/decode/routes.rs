@@ -1,6 +1,6 @@
 //! `RouteConfiguration` (gRFCs A28, A36, A39).
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use super::http::Config;
 use super::{Decoder, Locate, Result, each, invalid, reject_if_set};
@@ -25,7 +25,8 @@ enum Override {
 impl Decoder<'_> {
     /// Also gives the configuration's name.
     pub(in crate::resource) fn route_table(&mut self, bytes: &[u8]) -> Result<(String, RouteTable)> {
-        let (config, hosts) = self.decode_around::<pb::route::RouteConfiguration>(bytes, VIRTUAL_HOSTS_TAG)?;
+        let mut config = pb::route::RouteConfiguration::default();
+        let [hosts] = self.merge_around(&mut config, bytes, [VIRTUAL_HOSTS_TAG])?;
         for (name, any) in sorted(&config.typed_per_filter_config) {
             // A39 does not read this level, but an authorization policy must not vanish.
             let config = self.unwrap_override(any).and_then(|(config, _)| self.classify(&config));
@@ -41,7 +42,8 @@ impl Decoder<'_> {
     }
 
     fn virtual_host(&mut self, bytes: &[u8], keys: &mut OverrideKeys) -> Result<VirtualHost> {
-        let (host, routes) = self.decode_around::<pb::route::VirtualHost>(bytes, ROUTES_TAG)?;
+        let mut host = pb::route::VirtualHost::default();
+        let [routes] = self.merge_around(&mut host, bytes, [ROUTES_TAG])?;
         self.routes.spend(routes.len()).at("routes")?;
         reject_if_set(&[("require_tls", host.require_tls != 0)])?;
         let domains = each("domains", host.domains, |mut domain| {
@@ -55,19 +57,16 @@ impl Decoder<'_> {
         })?;
         check_retries(host.retry_policy.as_ref()).at("retry_policy")?;
         let overrides = self.overrides(&host.typed_per_filter_config, keys)?;
-        let mut widened_by = None;
-        let routes = each("routes", routes, |bytes| self.route(self.decode(bytes)?, keys, &mut widened_by))?;
-        Ok(VirtualHost::new(host.name, domains, routes.into_iter().flatten().collect(), overrides))
+        let (mut kept, mut widened_by) = (Vec::with_capacity(routes.len()), None);
+        each("routes", routes, |bytes| self.route(bytes, keys, &mut widened_by).map(|route| kept.extend(route)))?;
+        Ok(VirtualHost::new(host.name, domains, kept, overrides))
     }
 
     /// `None` for a route that A28 says to skip. `widened_by` is a match field that was ignored,
     /// in this route or an earlier one.
-    fn route(
-        &mut self,
-        route: pb::route::Route,
-        keys: &mut OverrideKeys,
-        widened_by: &mut Option<&str>,
-    ) -> Result<Option<Route>> {
+    fn route(&mut self, bytes: &[u8], keys: &mut OverrideKeys, widened_by: &mut Option<&str>) -> Result<Option<Route>> {
+        let mut route = pb::route::Route::default();
+        self.merge_around(&mut route, bytes, [])?;
         let matcher = route.r#match.at("match")?;
         if !matcher.query_parameters.is_empty() {
             return Ok(None);
@@ -155,8 +154,10 @@ impl Decoder<'_> {
 }
 
 /// A map's order varies, and neither the compiled value nor the error may.
-fn sorted(configs: &HashMap<String, pb::Any>) -> BTreeMap<&String, &pb::Any> {
-    configs.iter().collect()
+fn sorted(configs: &HashMap<String, pb::Any>) -> Vec<(&String, &pb::Any)> {
+    let mut configs = Vec::from_iter(configs);
+    configs.sort_unstable_by_key(|(name, _)| *name);
+    configs
 }
 
 fn millionths(fraction: pb::core::RuntimeFractionalPercent) -> Result<u32> {

@@ -11,39 +11,73 @@ use crate::limits::Budget;
 /// Deeper than prost will decode.
 const MAX_DEPTH: usize = 128;
 
-pub(super) fn merge<T: Message>(message: &mut T, bytes: &[u8], fields: &mut Budget) -> Result<()> {
-    // A field takes at least two bytes, so most messages are too short to need counting.
-    if bytes.len() / 2 > fields.max() {
-        count_fields(bytes, 0, fields)?;
-    }
-    Ok(message.merge(bytes)?)
+/// The encoded elements of a field that was set aside.
+pub(super) struct Elements<'b> {
+    /// From the next element on.
+    rest: &'b [u8],
+    tag: u64,
+    count: usize,
 }
 
-pub(super) fn decode_around<T: Message + Default>(
-    bytes: &[u8],
-    tag: u32,
+impl Elements<'_> {
+    pub(super) fn len(&self) -> usize {
+        self.count
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.count = 0;
+    }
+}
+
+impl<'b> Iterator for Elements<'b> {
+    type Item = &'b [u8];
+
+    fn next(&mut self) -> Option<&'b [u8]> {
+        self.count = self.count.checked_sub(1)?;
+        std::iter::from_fn(|| next_field(&mut self.rest)).find_map(|(tag, payload)| payload.filter(|_| tag == self.tag))
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        (self.count, Some(self.count))
+    }
+}
+
+pub(super) fn merge_around<'b, const N: usize>(
+    message: &mut impl Message,
+    bytes: &'b [u8],
+    tags: [u32; N],
     mut fields: Budget,
-) -> Result<(T, Vec<&[u8]>)> {
-    let (mut others, mut elements) = (Vec::new(), Vec::new());
-    let mut rest = bytes;
-    while !rest.is_empty() {
-        let start = rest;
-        match next_field(&mut rest) {
-            Some((found, Some(element))) if found == u64::from(tag) => {
-                fields.spend(1)?;
-                elements.push(element);
+) -> Result<[Elements<'b>; N]> {
+    // A field takes at least two bytes, so most messages are too short to need counting.
+    let needs_counting = bytes.len() / 2 > fields.max();
+    let mut merge = |run: &[u8], fields: &mut Budget| -> Result<()> {
+        if needs_counting {
+            count_fields(run, 0, fields)?;
+        }
+        Ok(if run.is_empty() { Ok(()) } else { message.merge(run) }?)
+    };
+    let mut lists = tags.map(|tag| Elements { rest: &[], tag: tag.into(), count: 0 });
+    // `run` starts at the first field that has been neither merged nor set aside.
+    let (mut run, mut rest) = (bytes, bytes);
+    while N > 0 && !rest.is_empty() {
+        let field = rest;
+        let Some((tag, payload)) = next_field(&mut rest) else { return invalid("it is not valid protobuf") };
+        if let Some(list) = lists.iter_mut().find(|list| list.tag == tag && payload.is_some()) {
+            merge(&run[..run.len() - field.len()], &mut fields)?;
+            fields.spend(1)?;
+            if list.is_empty() {
+                list.rest = field;
             }
-            Some(_) => others.extend(&start[..start.len() - rest.len()]),
-            None => return invalid("it is not valid protobuf"),
+            list.count += 1;
+            run = rest;
         }
     }
-    let mut message = T::default();
-    merge(&mut message, &others, &mut fields)?;
-    Ok((message, elements))
-}
-
-pub(super) fn has_field(mut bytes: &[u8], tag: u32) -> bool {
-    std::iter::from_fn(|| next_field(&mut bytes)).any(|(found, _)| found == u64::from(tag))
+    merge(run, &mut fields)?;
+    Ok(lists)
 }
 
 /// With no schema, anything that parses as a message is counted as one: an upper bound.
@@ -58,6 +92,7 @@ fn count_fields(mut bytes: &[u8], depth: usize, fields: &mut Budget) -> Result<(
 }
 
 /// Takes one field: its number, and its payload if it is length-delimited.
+#[inline]
 fn next_field<'a>(bytes: &mut &'a [u8]) -> Option<(u64, Option<&'a [u8]>)> {
     let key = varint(bytes)?;
     let length = match key & 7 {
@@ -73,6 +108,7 @@ fn next_field<'a>(bytes: &mut &'a [u8]) -> Option<(u64, Option<&'a [u8]>)> {
     Some((key >> 3, (key & 7 == 2).then_some(payload)))
 }
 
+#[inline]
 fn varint(bytes: &mut &[u8]) -> Option<u64> {
     let mut value = 0;
     for shift in (0..64).step_by(7) {

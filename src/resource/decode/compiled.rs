@@ -1,0 +1,110 @@
+//! The costly parts of a Listener, compiled once for all its chains and kept for its next version.
+//!
+//! A part that is taken over counts against the limits as if it had been compiled again, so a
+//! verdict never depends on what came before. Only the parts in use are kept.
+
+use std::fmt;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::http::NamedFilter;
+use super::{Decoder, Result};
+use crate::matcher::Regex;
+use crate::policy::RouteTable;
+
+#[derive(Default)]
+pub(in crate::resource) struct Compiled {
+    filters: ByEncoding<NamedFilter>,
+    tables: ByEncoding<Arc<RouteTable>>,
+    regexes: HashMap<Box<str>, Regex>,
+}
+
+type ByEncoding<T> = HashMap<Box<[u8]>, Part<T>>;
+
+/// A value, and what it counts for.
+#[derive(Clone)]
+struct Part<T> {
+    value: T,
+    routes: usize,
+    policies: usize,
+    regexes: Box<[Regex]>,
+}
+
+impl Compiled {
+    pub(super) fn expect_tables(&mut self, count: usize) {
+        self.tables.reserve(count);
+    }
+
+    pub(super) fn trimmed(mut self) -> Self {
+        self.tables.shrink_to_fit();
+        self
+    }
+}
+
+impl Decoder<'_> {
+    pub(super) fn shared_filter(&mut self, bytes: &[u8]) -> Result<NamedFilter> {
+        let earlier = self.earlier.map(|earlier| &earlier.filters);
+        self.share(bytes, earlier, |own| &mut own.filters, Self::named_filter)
+    }
+
+    pub(super) fn shared_table(&mut self, bytes: &[u8]) -> Result<Arc<RouteTable>> {
+        let earlier = self.earlier.map(|earlier| &earlier.tables);
+        self.share(bytes, earlier, |own| &mut own.tables, |decoder, bytes| Ok(decoder.route_table(bytes)?.1.into()))
+    }
+
+    pub(super) fn shared_regex(&mut self, source: &str, compile: impl FnOnce() -> Result<Regex>) -> Result<Regex> {
+        let known = self.compiled.regexes.get(source).or_else(|| self.earlier?.regexes.get(source));
+        let regex = known.cloned().map_or_else(compile, Ok)?;
+        self.count_regex(&regex)?;
+        self.regexes_of_part.push(regex.clone());
+        Ok(regex)
+    }
+
+    fn share<T: Clone>(
+        &mut self,
+        bytes: &[u8],
+        earlier: Option<&ByEncoding<T>>,
+        own: fn(&mut Compiled) -> &mut ByEncoding<T>,
+        compile: fn(&mut Self, &[u8]) -> Result<T>,
+    ) -> Result<T> {
+        if let Some(part) = own(&mut self.compiled).get(bytes) {
+            return Ok(part.value.clone());
+        }
+        let part = match earlier.and_then(|earlier| earlier.get(bytes)) {
+            Some(part) => {
+                self.routes.spend(part.routes)?;
+                self.policies.spend(part.policies)?;
+                part.regexes.iter().try_for_each(|regex| self.count_regex(regex))?;
+                part.clone()
+            }
+            None => {
+                let (routes, policies) = (self.routes.used(), self.policies.used());
+                Part {
+                    value: compile(self, bytes)?,
+                    routes: self.routes.used() - routes,
+                    policies: self.policies.used() - policies,
+                    regexes: std::mem::take(&mut self.regexes_of_part).into(),
+                }
+            }
+        };
+        let value = part.value.clone();
+        own(&mut self.compiled).insert(bytes.into(), part);
+        Ok(value)
+    }
+
+    fn count_regex(&mut self, regex: &Regex) -> Result<()> {
+        if !self.compiled.regexes.contains_key(regex.source()) {
+            self.regex_bytes.spend(regex.cost())?;
+            self.compiled.regexes.insert(regex.source().into(), regex.clone());
+        }
+        Ok(())
+    }
+}
+
+/// The encodings can hold secrets.
+impl fmt::Debug for Compiled {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Compiled").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,86 @@
+//! Compiled settings are shared between chains and between updates, and no verdict depends on that.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use tonic::Code;
+use xds_listener::testing::*;
+use xds_listener::*;
+
+use crate::echo::UNARY;
+use crate::support::json::*;
+use crate::support::*;
+
+/// The count of `Arc`s tells how many are alive.
+struct Logger(#[expect(dead_code)] Arc<()>);
+
+impl AuditLogger for Logger {
+    fn log(&self, _: &AuditEvent<'_>) {}
+}
+
+/// A chain for 127.0.0.`host` that serves `path`, and audits with the action `action`.
+fn audited(host: u8, path: &str, action: &str) -> Value {
+    let logger = any("udpa.type.v1.TypedStruct", json!({"typeUrl": "example/mine"}));
+    let mut rbac = rules(action, anything(), anything());
+    rbac["rules"]["auditLoggingOptions"] = json!({"loggerConfigs": [{"auditLogger": {"typedConfig": logger}}]});
+    let manager =
+        json!({"routeConfig": routes(json!([route(json!({"path": path}))])), "httpFilters": filters(&[rbac])});
+    let source = json!({"addressPrefix": format!("127.0.0.{host}"), "prefixLen": 32});
+    with(chain(manager), json!({"filterChainMatch": {"sourcePrefixRanges": [source]}}))
+}
+
+#[tokio::test]
+async fn filter_is_compiled_once_for_all_chains_and_updates_and_freed_with_its_last_use() {
+    let (plane, alive, (made, makings)) =
+        (ControlPlane::start().await.unwrap(), Arc::new(()), std::sync::mpsc::channel());
+    let weak = Arc::downgrade(&alive);
+    let factory = move |_: &str| Ok(made.send(()).map(|()| Logger(weak.upgrade().unwrap())).unwrap());
+    let client = AdsClient::builder(plane.bootstrap()).validator(Validator::builder().audit_logger("mine", factory));
+    let (address, handle) = serve(client.build().unwrap(), "127.0.0.1:0");
+    for (path, action, compiled, code) in [
+        (UNARY, "ALLOW", 1, Code::Ok),
+        ("/moved", "ALLOW", 0, Code::Unavailable),
+        (UNARY, "DENY", 1, Code::PermissionDenied),
+        (UNARY, "ALLOW", 1, Code::Ok),
+    ] {
+        let chains = json!([audited(1, path, action), audited(2, "/other", action)]);
+        handle.active(&plane.set(resource(&listener(address, chains)))).await.unwrap();
+        assert_eq!(makings.try_iter().count(), compiled, "{path} {action}");
+        assert_eq!(Dial::to(address).code(&Call::unary()).await, Some(code));
+        until(async || Arc::strong_count(&alive) == 2).await;
+    }
+}
+
+/// Each number is a chain of that size. Equal numbers have equal routes and policies.
+fn sized(address: SocketAddr, sizes: &[usize]) -> Resource {
+    let chains = (1..).zip(sizes).map(|(port, &size)| {
+        // The first pattern is in every chain.
+        let routes = (0..size).map(|n| RouteSpec::regex(&format!("/{}/.*", n * (size + 100))));
+        let policy = PolicySpec::any().principal_regex(&format!("caller{size}.*"));
+        let chain = ChainSpec::new("a").source_port(port).routes(RoutesSpec::new("r").host("*", routes));
+        chain.rbac("f", RbacSpec::allow().policy("p", policy))
+    });
+    chains.fold(ListenerSpec::new(address), ListenerSpec::chain).into()
+}
+
+#[tokio::test]
+async fn parts_that_are_taken_over_count_against_the_limits() {
+    for (limit, max) in [(Limit::Routes, 12), (Limit::Policies, 3), (Limit::TotalRegexBytes, 70_000)] {
+        let (plane, validator) = (ControlPlane::start().await.unwrap(), Validator::builder().limit(limit, max));
+        let client = AdsClient::builder(plane.bootstrap()).validator(validator.clone()).build().unwrap();
+        let ((address, _handle), fresh) = (serve(client, "127.0.0.1:0"), validator.build());
+        let (mut rng, mut refused) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..40 {
+            let sizes: Vec<_> = (0..rng.usize(2..9)).map(|_| rng.usize(1..6)).collect();
+            let resource = sized(address, &sizes);
+            let reply = plane.reply(&plane.set(resource.clone())).await;
+            assert_eq!(reply.is_ok(), fresh.listener(resource.bytes()).is_ok(), "{limit:?} {sizes:?}");
+            if let Err(nack) = reply {
+                assert_has(nack, &[&format!("Limit::{limit:?}")]);
+                refused += 1;
+            }
+        }
+        assert!((5..35).contains(&refused), "{limit:?}: {refused}");
+    }
+}

@@ -50,7 +50,7 @@ pub(crate) struct Admitted {
 
 enum Stage {
     Matched(Registration, Transport),
-    Uninspected(Inspection, Unmatched),
+    Uninspected(Inspection, Addresses, Unmatched),
 }
 
 /// A connection that has a place, but no chain yet.
@@ -80,13 +80,13 @@ impl Admitted {
             check().map_err(|why| shared.refuse(remote, None, why)).ok()?;
         let unmatched = Unmatched { shared: shared.clone(), terms: terms.clone(), open };
         let stage = match inspection {
-            Some(inspection) => Stage::Uninspected(inspection, unmatched),
+            Some(inspection) => Stage::Uninspected(inspection, addresses, unmatched),
             None => {
                 unmatched.choose_chain(addresses, None).map(|(chosen, transport)| Stage::Matched(chosen, transport))?
             }
         };
         let deadline = retry::after(Instant::now(), shared.options.handshake_timeout);
-        Some(Self { socket: Socket::new(stream, addresses), stage, handshaking, deadline })
+        Some(Self { socket: Socket::new(stream), stage, handshaking, deadline })
     }
 
     pub(super) fn needs_handshake(&self) -> bool {
@@ -96,11 +96,11 @@ impl Admitted {
     /// `None` if the connection was closed, which has been counted and logged.
     pub(crate) async fn establish(self) -> Option<Connection> {
         let Self { mut socket, stage, handshaking, deadline } = self;
-        // The slow paths are boxed, or every connection's task would be as large as they are.
+        // The slow paths are boxed, or every connection would allocate room for them.
         let (registration, transport) = match stage {
             Stage::Matched(registration, transport) => (registration, transport),
-            Stage::Uninspected(inspection, unmatched) => {
-                Box::pin(unmatched.inspect(&mut socket, inspection, deadline)).await?
+            Stage::Uninspected(inspection, addresses, unmatched) => {
+                Box::pin(unmatched.inspect(&mut socket, addresses, inspection, deadline)).await?
             }
         };
         let (io, principal) = match transport {
@@ -115,10 +115,10 @@ impl Unmatched {
     async fn inspect(
         self,
         socket: &mut Socket,
+        addresses: Addresses,
         inspection: Inspection,
         deadline: Instant,
     ) -> Option<(Registration, Transport)> {
-        let addresses = socket.addresses;
         let own_deadline = retry::after(Instant::now(), inspection.timeout);
         let found = tokio::select! {
             found = timeout_at(deadline.min(own_deadline), inspect::client_hello(socket)) => found,

@@ -23,6 +23,9 @@ use crate::peer::Principal;
 /// The client's magic string, and the header of its SETTINGS frame.
 const HTTP2_PREFACE_BYTES: usize = 24 + 9;
 
+/// A flush sends what is held once there is this much.
+const MAX_HELD_BYTES: usize = 1024;
+
 /// A connection that has been matched to a filter chain. Reads and writes go through TLS if it has any.
 ///
 /// Its I/O fails at the drain deadline. It also fails **at once** when an update means that the
@@ -33,7 +36,7 @@ pub struct Connection {
     info: ConnectionInfo,
     preface: Option<Box<Preface>>,
     /// hyper writes its SETTINGS before it reads anything. If the client's preface has already
-    /// arrived, they are held here to go out in one segment with the answer to it.
+    /// arrived, they are held here to go out in one segment with the answers to it.
     held: Option<Vec<u8>>,
     // After `io`, so that the descriptor is closed before its slot is free.
     registration: Registration,
@@ -90,15 +93,16 @@ impl Connection {
     ) -> Self {
         let tls = match &io {
             Io::Plain(_) => None,
-            Io::Tls(stream) => Some(stream.connect_info()),
+            Io::Tls(stream) => Some(Box::new(stream.connect_info())),
         };
         let tracked = registration.tracked.clone();
+        tracked.drain.is_corked.store(tracked.terms.is_xds_server, Ordering::Relaxed);
         let preface =
             || Box::new(Preface { missing: HTTP2_PREFACE_BYTES, deadline, timer: None, _handshaking: handshaking });
         Self {
             io,
             preface: tracked.terms.is_xds_server.then(preface),
-            held: tracked.terms.is_xds_server.then(Vec::new),
+            held: tracked.terms.is_xds_server.then(|| Vec::with_capacity(MAX_HELD_BYTES / 4)),
             info: ConnectionInfo::new(tracked, principal, tls),
             registration,
         }
@@ -146,6 +150,7 @@ impl Connection {
     /// Sends what is held, and holds nothing from then on.
     fn poll_release(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         while let Some(mut held) = self.held.take().filter(|held| !held.is_empty()) {
+            self.registration.tracked.drain.is_corked.store(false, Ordering::Relaxed);
             let written = self.poll_output(cx, |io, cx| with_io!(*io, io => io.poll_write(cx, &held)));
             match written? {
                 Poll::Ready(0) => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
@@ -181,7 +186,12 @@ impl AsyncRead for Connection {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         self.check_open()?;
         let before = buf.filled().len();
-        let read = with_io!(self.io, io => io.poll_read(cx, buf));
+        let is_opening = self.preface.is_some();
+        let read = match &mut self.io {
+            // h2 asks for the magic string alone, which would take a system call of its own.
+            Io::Plain(socket) if is_opening => socket.poll_read_with_more(cx, buf),
+            io => with_io!(*io, io => io.poll_read(cx, buf)),
+        };
         self.poll_preface(cx, read.is_ready().then(|| buf.filled().len() - before))?;
         if read.is_pending() {
             if self.preface.is_some() {
@@ -219,8 +229,9 @@ impl AsyncWrite for Connection {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let has_read_nothing = self.preface.as_ref().is_some_and(|preface| preface.missing == HTTP2_PREFACE_BYTES);
-        if has_read_nothing && self.held.is_some() { Poll::Ready(Ok(())) } else { self.poll_release(cx) }
+        let is_corked = || self.registration.tracked.drain.is_corked.load(Ordering::Relaxed);
+        let holds_on = self.held.as_ref().is_some_and(|held| held.len() < MAX_HELD_BYTES && is_corked());
+        if holds_on { Poll::Ready(Ok(())) } else { self.poll_release(cx) }
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

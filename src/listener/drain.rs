@@ -44,6 +44,8 @@ pub(crate) struct Drain {
     pub(crate) work: AtomicUsize,
     /// Whether the last write had to wait.
     pub(crate) is_write_blocked: AtomicBool,
+    /// Whether a flush may leave the first output unsent, because the connection's task will poll again.
+    pub(crate) is_corked: AtomicBool,
     plan: Mutex<Option<Box<Plan>>>,
 }
 

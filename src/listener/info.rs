@@ -28,7 +28,7 @@ pub struct ConnectionInfo(Arc<Facts>);
 struct Facts {
     tracked: Arc<Tracked>,
     caller: Caller,
-    tls: Option<TlsConnectInfo<TcpConnectInfo>>,
+    tls: Option<Box<TlsConnectInfo<TcpConnectInfo>>>,
     certificates: Option<Arc<Vec<rustls::pki_types::CertificateDer<'static>>>>,
 }
 
@@ -36,11 +36,11 @@ impl ConnectionInfo {
     pub(super) fn new(
         tracked: Arc<Tracked>,
         principal: Option<Principal>,
-        tls: Option<TlsConnectInfo<TcpConnectInfo>>,
+        tls: Option<Box<TlsConnectInfo<TcpConnectInfo>>>,
     ) -> Self {
         let server_name = tracked.hello().and_then(|hello| hello.server_name.clone()).unwrap_or_default();
         let caller = Caller::new(Peer { addresses: tracked.addresses, server_name, principal });
-        let certificates = tls.as_ref().and_then(TlsConnectInfo::peer_certs);
+        let certificates = tls.as_deref().and_then(TlsConnectInfo::peer_certs);
         Self(Arc::new(Facts { tracked, caller, tls, certificates }))
     }
 
@@ -102,7 +102,7 @@ impl ConnectionInfo {
     /// Adds what tonic's `remote_addr`, `local_addr` and `peer_certs` look for.
     pub(crate) fn extend_for_tonic(&self, extensions: &mut http::Extensions) {
         extensions.insert(tcp_info(&self.0.tracked.addresses));
-        if let Some(tls) = &self.0.tls {
+        if let Some(tls) = self.0.tls.as_deref() {
             extensions.insert(tls.clone());
         }
     }

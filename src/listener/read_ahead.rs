@@ -1,25 +1,22 @@
 //! A TCP stream whose first bytes can be looked at and still be read.
 
 use std::io;
+use std::mem::MaybeUninit;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncReadExt, ReadBuf};
 use tokio::net::TcpStream;
 use tonic::transport::server::{Connected, TcpConnectInfo};
 
-use super::info::tcp_info;
-use crate::peer::Addresses;
-
 pub(super) struct Socket {
-    pub(super) addresses: Addresses,
     stream: TcpStream,
     ahead: Vec<u8>,
 }
 
 impl Socket {
-    pub(super) fn new(stream: TcpStream, addresses: Addresses) -> Self {
-        Self { addresses, stream, ahead: Vec::new() }
+    pub(super) fn new(stream: TcpStream) -> Self {
+        Self { stream, ahead: Vec::new() }
     }
 
     /// Waits for more bytes, and gives all that have arrived. Cancel-safe.
@@ -30,6 +27,26 @@ impl Socket {
             _ => Ok(&self.ahead),
         }
     }
+
+    /// A read that also fetches what has arrived beyond the end of `buf`.
+    pub(super) fn poll_read_with_more(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if self.ahead.is_empty() {
+            let mut room = [MaybeUninit::uninit(); 1024];
+            let mut arrived = ReadBuf::uninit(&mut room);
+            ready!(Pin::new(&mut self.stream).poll_read(cx, &mut arrived))?;
+            self.ahead = arrived.filled().into();
+        }
+        self.take_ahead(buf);
+        Poll::Ready(Ok(()))
+    }
+
+    fn take_ahead(&mut self, buf: &mut ReadBuf<'_>) {
+        let count = self.ahead.len().min(buf.remaining());
+        buf.put_slice(self.ahead.drain(..count).as_slice());
+        if self.ahead.is_empty() {
+            self.ahead = Vec::new();
+        }
+    }
 }
 
 impl AsyncRead for Socket {
@@ -38,9 +55,7 @@ impl AsyncRead for Socket {
         if self.ahead.is_empty() {
             return Pin::new(&mut self.stream).poll_read(cx, buf);
         }
-        let (now, later) = self.ahead.split_at(self.ahead.len().min(buf.remaining()));
-        buf.put_slice(now);
-        self.ahead = later.to_vec();
+        self.take_ahead(buf);
         Poll::Ready(Ok(()))
     }
 }
@@ -51,6 +66,6 @@ impl Connected for Socket {
     type ConnectInfo = TcpConnectInfo;
 
     fn connect_info(&self) -> TcpConnectInfo {
-        tcp_info(&self.addresses)
+        self.stream.connect_info()
     }
 }

@@ -6,6 +6,7 @@ use std::hash::{BuildHasher, Hasher};
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 
+use super::bits::{Bits, SparseBits};
 use super::{HeaderKey, HeaderMatcher, Request};
 use crate::matcher::{Place, StringMatcher, ValueMatcher};
 
@@ -85,15 +86,14 @@ pub(super) enum Index {
     Many(Box<Lists>),
 }
 
-/// Every list is in ascending order.
 #[derive(Debug, Default)]
 pub(super) struct Lists {
-    /// Each with the lengths of its texts.
+    /// Each with the lengths of its texts, in ascending order.
     probes: Vec<(Probe<HeaderKey>, Vec<usize>)>,
     /// By the hash of a probe's number and a text.
-    keyed: HashMap<u64, Vec<u32>>,
+    keyed: HashMap<u64, SparseBits>,
     hasher: RandomState,
-    unkeyed: Vec<u32>,
+    unkeyed: SparseBits,
 }
 
 impl Index {
@@ -104,7 +104,7 @@ impl Index {
         let needs: Vec<_> = entries.collect();
         let cost = costs(&needs);
         let mut lists = Lists::default();
-        for (entry, need) in (0..).zip(&needs) {
+        for (entry, need) in needs.iter().enumerate() {
             match need.cheapest(&cost) {
                 Some((_, keys)) => keys.into_iter().for_each(|key| lists.insert(key, entry)),
                 None => lists.unkeyed.push(entry),
@@ -118,17 +118,22 @@ impl Index {
         Self::Many(Box::new(lists))
     }
 
-    /// The lowest entry that passes `test`.
-    pub(super) fn first(&self, request: &Request<'_>, mut test: impl FnMut(usize) -> bool) -> Option<usize> {
+    /// The lowest entry that is in `among`, if that is given, and passes `test`.
+    pub(super) fn first(
+        &self,
+        request: &Request<'_>,
+        among: Option<&Bits>,
+        mut test: impl FnMut(usize) -> bool,
+    ) -> Option<usize> {
         let lists = match self {
-            Self::Few(count) => return (0..*count).find(|&entry| test(entry)),
+            Self::Few(count) => {
+                return (0..*count).find(|&entry| among.is_none_or(|among| among.contains(entry)) && test(entry));
+            }
             Self::Many(lists) => lists,
         };
         let mut best = None;
         lists.for_each_candidate_list(request, |list| {
-            let entries = list.iter().map(|&entry| entry as usize);
-            let found = entries.take_while(|&entry| best.is_none_or(|best| entry < best)).find(|&entry| test(entry));
-            best = found.or(best);
+            best = list.first(best.unwrap_or(usize::MAX), among, &mut test).or(best)
         });
         best
     }
@@ -154,21 +159,17 @@ fn costs<'a>(needs: &[Need<'a>]) -> impl Fn(&Key<'a>) -> Option<usize> + use<'a>
 }
 
 impl Lists {
-    fn insert(&mut self, (Probe { field, place, ignore_case }, text): Key<'_>, entry: u32) {
+    fn insert(&mut self, (Probe { field, place, ignore_case }, text): Key<'_>, entry: usize) {
         let probe = Probe { field: field.clone(), place, ignore_case };
         let number = self.probes.iter().position(|(known, _)| *known == probe).unwrap_or_else(|| {
             self.probes.push((probe, Vec::new()));
             self.probes.len() - 1
         });
         self.probes[number].1.push(text.len());
-        let list = self.keyed.entry(self.hash(number, text.as_bytes())).or_default();
-        // An entry that repeats a key must not draw a second test.
-        if list.last() != Some(&entry) {
-            list.push(entry);
-        }
+        self.keyed.entry(self.hash(number, text.as_bytes())).or_default().push(entry);
     }
 
-    fn for_each_candidate_list(&self, request: &Request<'_>, mut visit: impl FnMut(&[u32])) {
+    fn for_each_candidate_list(&self, request: &Request<'_>, mut visit: impl FnMut(&SparseBits)) {
         for (number, (probe, lengths)) in self.probes.iter().enumerate() {
             // A matcher may treat a missing header as empty.
             let value = request.header(&probe.field).unwrap_or_default();

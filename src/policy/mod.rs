@@ -1,6 +1,7 @@
 //! The decision for one request: virtual host, route, RBAC filters, action (gRFCs A36, A39, A41).
 
 mod audit;
+mod bits;
 mod index;
 mod rbac;
 mod request;

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use arc_swap::ArcSwapOption;
 
+use super::bits::Bits;
 use super::index::{Derived, FEW, Index, Need};
 use super::{Audit, Request, Rule};
 use crate::matcher::StringMatcher;
@@ -76,12 +77,12 @@ impl Rbac {
             holds(&policy.permissions) && (principals_hold || holds(&policy.principals))
         };
         let index = match self.memo_id.0 {
-            None => self.index.0.first(request, |index| matches(index, false)),
+            None => self.index.0.first(request, None, |index| matches(index, false)),
             Some(id) => caller.with_memo(id, self, |memo| {
                 let matches = |index| matches(index, memo.principals_hold.contains(index));
                 match &memo.few {
                     Some(few) => few.iter().copied().find(|&index| matches(index)),
-                    None => self.index.0.first(request, |index| memo.possible.contains(index) && matches(index)),
+                    None => self.index.0.first(request, Some(&memo.possible), matches),
                 }
             }),
         };
@@ -140,22 +141,5 @@ impl Memo {
         }
         let first: Vec<_> = (0..count).filter(|&index| possible.contains(index)).take(FEW + 1).collect();
         Self { few: (first.len() <= FEW).then(|| first.into()), possible, principals_hold }
-    }
-}
-
-#[derive(Debug)]
-struct Bits(Box<[u64]>);
-
-impl Bits {
-    fn new(count: usize) -> Self {
-        Self(vec![0; count.div_ceil(64)].into())
-    }
-
-    fn insert(&mut self, index: usize) {
-        self.0[index / 64] |= 1 << (index % 64);
-    }
-
-    fn contains(&self, index: usize) -> bool {
-        self.0[index / 64] & (1 << (index % 64)) != 0
     }
 }

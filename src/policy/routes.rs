@@ -86,7 +86,7 @@ impl VirtualHost {
     }
 
     pub(super) fn route(&self, request: &Request<'_>) -> Option<(usize, &Route)> {
-        let index = self.index.0.first(request, |index| {
+        let index = self.index.0.first(request, None, |index| {
             let route = &self.routes[index];
             let draw = || fastrand::Rng::with_seed(request.seed.wrapping_add(index as u64)).u32(..1_000_000);
             route.path.matches(request.path.as_bytes())

@@ -14,6 +14,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Request, Response};
+use tokio::sync::oneshot;
+use tokio::task::{JoinError, JoinSet};
 use tonic::body::Body;
 use tonic::server::NamedService;
 use tower::layer::util::{Identity, Stack};
@@ -21,7 +23,7 @@ use tower::{Layer, Service};
 
 pub use self::admin::Admin;
 pub use self::layer::{PolicyConnection, PolicyLayer, PolicyService};
-use self::options::Options;
+use self::options::{Options, Settings};
 pub use self::rpc::GrpcService;
 pub use self::services::Services;
 use crate::listener::{Shared, Terms};
@@ -129,32 +131,55 @@ impl<L> XdsServer<L> {
         listener.terms = Arc::new(Terms { credentials, enforces_filters: true, is_xds_server: true });
         listener.stream_options = options.tcp.or(&listener.stream_options);
         let (service, shared) = (layer.layer(service), CloseOnDrop(listener.shared.clone()));
-        let (http, options) = (Arc::new(options.http2()?), Arc::new(options));
+        let server = Arc::new(Settings { http: options.http2()?, options });
 
-        let mut stop = std::pin::pin!(async {
+        // A task of its own, because a future that `block_on` runs costs two thread switches for each connection.
+        let ((stop, stopped), mut accepting) = (oneshot::channel(), JoinSet::new());
+        accepting.spawn(accept(listener, service, server.clone(), stopped));
+        let stopping = async {
             signal.await;
             shared.0.reporter.shutting_down();
-            if !options.lame_duck.is_zero() {
-                tokio::time::sleep(options.lame_duck).await;
+            if !server.options.lame_duck.is_zero() {
+                tokio::time::sleep(server.options.lame_duck).await;
             }
-        });
-        let outcome = loop {
-            let admitted = tokio::select! {
-                biased;
-                () = &mut stop => break Ok(()),
-                admitted = listener.admit() => admitted,
-            };
-            match admitted {
-                Ok(admitted) => {
-                    _ = tokio::spawn(connection::serve(admitted, service.clone(), http.clone(), options.clone()))
-                }
-                Err(error) => break Err(error),
-            }
+            let _ = stop.send(());
+            std::future::pending::<Infallible>().await
         };
-        listener.close_with_grace(options.shutdown_grace).await;
+        let ended = tokio::select! {
+            biased;
+            never = stopping => match never {},
+            ended = accepting.join_next() => ended,
+        };
+        let outcome = match ended.map(|ended| ended.map_err(JoinError::try_into_panic)) {
+            Some(Ok(outcome)) => outcome,
+            Some(Err(Ok(panic))) => std::panic::resume_unwind(panic),
+            _ => return Err(Error::new(crate::ErrorKind::Closed, "the runtime has shut down")),
+        };
         shared.0.drained().await;
         outcome
     }
+}
+
+/// Gives each connection a task until it is stopped or the socket breaks. Then it closes the listener.
+async fn accept(
+    mut listener: XdsListener,
+    service: impl GrpcService,
+    server: Arc<Settings>,
+    mut stopped: oneshot::Receiver<()>,
+) -> Result<(), Error> {
+    let outcome = loop {
+        let admitted = tokio::select! {
+            biased;
+            _ = &mut stopped => break Ok(()),
+            admitted = listener.admit() => admitted,
+        };
+        match admitted {
+            Ok(admitted) => _ = tokio::spawn(connection::serve(admitted, service.clone(), server.clone())),
+            Err(error) => break Err(error),
+        }
+    };
+    listener.close_with_grace(server.options.shutdown_grace).await;
+    outcome
 }
 
 /// Closes every connection, so that none outlives the server.

@@ -37,6 +37,12 @@ pub(super) struct Options {
     max_frame_size: Option<u32>,
 }
 
+/// What all connections of a running server share.
+pub(super) struct Settings {
+    pub(super) options: Options,
+    pub(super) http: http2::Builder<TokioExecutor>,
+}
+
 type MakeSpan = dyn Fn(&http::Request<()>) -> tracing::Span + Send + Sync;
 
 pub(super) struct TraceFn(pub(super) Arc<MakeSpan>);

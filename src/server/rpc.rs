@@ -17,7 +17,7 @@ use tonic::Status;
 use tonic::body::Body;
 use tower::Service;
 
-use super::options::Options;
+use super::options::Settings;
 use super::{gate, revocable};
 use crate::ConnectionInfo;
 use crate::error::BoxError;
@@ -67,7 +67,7 @@ mod sealed {
 pub(super) struct Rpcs<S> {
     pub(super) service: S,
     pub(super) connection: ConnectionInfo,
-    pub(super) options: Arc<Options>,
+    pub(super) server: Arc<Settings>,
     /// The places for handlers, if there is a concurrency limit.
     pub(super) places: Option<Arc<tokio::sync::Semaphore>>,
 }
@@ -94,15 +94,15 @@ impl<S: GrpcService> hyper::service::Service<Request<Incoming>> for Rpcs<S> {
         request.extensions_mut().insert(self.connection.clone());
         let mut request = request.map(|body| revocable::request_body(body, running.as_ref()));
         let mut span = None;
-        if let Some(trace) = &self.options.trace {
+        if let Some(trace) = &self.server.options.trace {
             let (head, body) = request.into_parts();
             let head = Request::from_parts(head, ());
             span = Some(trace.0(&head));
             request = head.map(|()| body);
         }
-        let timeout = [grpc_timeout(request.headers()), self.options.timeout].into_iter().flatten().min();
+        let timeout = [grpc_timeout(request.headers()), self.server.options.timeout].into_iter().flatten().min();
         Box::pin(Rpc {
-            handler: handle(self.service.clone(), request, self.places.clone(), self.options.load_shed),
+            handler: handle(self.service.clone(), request, self.places.clone(), self.server.options.load_shed),
             deadline: timeout.map(tokio::time::sleep),
             span,
             running,

@@ -21,6 +21,7 @@ mod inspector;
 mod limits;
 mod listener;
 mod observability;
+mod opening;
 mod policy;
 mod policy_model;
 mod regex;

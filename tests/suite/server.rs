@@ -253,3 +253,26 @@ async fn option_that_http2_forbids_fails_at_the_start() {
         Setup { server: echo_server(Credentials::xds_only()).max_frame_size(1), ..Setup::default() }.start().await;
     assert_has(rig.task.await.unwrap().unwrap_err(), &["max_frame_size is 1"]);
 }
+
+#[tokio::test]
+async fn panic_while_accepting_reaches_the_caller_and_closes_the_socket() {
+    struct Unique;
+    impl Clone for Unique {
+        fn clone(&self) -> Self {
+            panic!("there is only one");
+        }
+    }
+    let (xds, unique) = (MemoryClient::default(), Unique);
+    let listener = XdsListener::new(bind("127.0.0.1:0"), xds.clone()).unwrap();
+    let address = listener.local_addr();
+    listener.handle().active(&xds.set(ListenerSpec::new(address).chain(ChainSpec::new("a"))).unwrap()).await.unwrap();
+    let service = tower::service_fn(move |_| {
+        let _ = &unique;
+        std::future::ready(Ok::<_, std::convert::Infallible>(http::Response::new(tonic::body::Body::empty())))
+    });
+    let server = XdsServer::builder(Credentials::xds_or_plaintext());
+    let serving = tokio::spawn(server.serve_service(listener, service, std::future::pending()));
+    assert!(Dial::to(address).is_refused().await);
+    assert_eq!(serving.await.unwrap_err().into_panic().downcast_ref(), Some(&"there is only one"));
+    until(async || Dial::to(address).tcp().await.is_err()).await;
+}

@@ -1,0 +1,90 @@
+//! The first bytes of a connection, which the server batches in both directions.
+
+use std::io::Write;
+use std::sync::{Arc, mpsc};
+
+use tokio::net::TcpStream;
+use tonic::body::Body;
+use tower::ServiceExt;
+use xds_listener::testing::*;
+use xds_listener::*;
+
+use crate::echo::UNARY;
+use crate::support::frames::*;
+use crate::support::*;
+
+/// The server runs on this thread, so all of `bytes` arrive before it accepts.
+fn open_with(address: std::net::SocketAddr, bytes: &[&[u8]]) -> (Frames, std::net::TcpStream) {
+    let mut stream = std::net::TcpStream::connect(address).unwrap();
+    stream.write_all(&bytes.concat()).unwrap();
+    stream.set_nonblocking(true).unwrap();
+    (Frames(TcpStream::from_std(stream.try_clone().unwrap()).unwrap()), stream)
+}
+
+fn request(is_complete: bool) -> Vec<u8> {
+    [headers(1, UNARY, &[(":authority", "a")]), frame(DATA, is_complete.into(), 1, &[0; 5])].concat()
+}
+
+async fn serving() -> Rig {
+    let rig = Rig::start().await;
+    rig.apply_chain(ChainSpec::new("a")).await;
+    rig
+}
+
+#[tokio::test]
+async fn request_that_comes_with_the_preface_is_answered_along_with_the_settings() {
+    let (xds, (sockets, socket), (seen, had_arrived)) = (MemoryClient::default(), mpsc::channel(), mpsc::channel());
+    let listener = XdsListener::new(bind("127.0.0.1:0"), xds.clone()).unwrap();
+    let (address, socket) = (listener.local_addr(), Arc::new(parking_lot::Mutex::new(socket)));
+    listener.handle().active(&xds.set(ListenerSpec::new(address).chain(ChainSpec::new("a"))).unwrap()).await.unwrap();
+    let service = crate::echo::EchoServer::default().map_request(move |request: http::Request<Body>| {
+        let client: std::net::TcpStream = socket.lock().recv().unwrap();
+        seen.send(client.peek(&mut [0]).is_ok()).unwrap();
+        request
+    });
+    let server = XdsServer::builder(Credentials::xds_or_plaintext());
+    tokio::spawn(server.serve_service(listener, service, std::future::pending()));
+
+    let (mut client, copy) = open_with(address, &[PREFACE, &request(true)]);
+    sockets.send(copy).unwrap();
+    assert_eq!(client.next().await.unwrap().kind, SETTINGS);
+    assert!(client.is_served(1).await);
+    assert_eq!(had_arrived.try_recv(), Ok(false));
+}
+
+#[tokio::test]
+async fn settings_never_wait_for_the_client_or_for_a_handler() {
+    let rig = serving().await;
+    let whole = [PREFACE, &request(true)].concat();
+    for sent in 0..whole.len() {
+        let (mut client, _) = open_with(rig.address, &[&whole[..sent]]);
+        assert_eq!(client.next().await.unwrap().kind, SETTINGS, "after {sent} bytes");
+        client.send(&whole[sent..]).await;
+        assert!(client.is_served(1).await, "after {sent} bytes");
+    }
+    let (mut client, _) = open_with(rig.address, &[PREFACE, &request(false)]);
+    client.next_of(SETTINGS).await.unwrap();
+    assert_eq!(client.next_of(SETTINGS).await.unwrap().flags, END_OR_ACK);
+}
+
+#[tokio::test]
+async fn long_opening_is_answered_whole_and_in_order() {
+    let rig = serving().await;
+    let pings: Vec<_> = (0..2000u64).flat_map(|number| frame(PING, 0, 0, &number.to_be_bytes())).collect();
+    let (mut client, _) = open_with(rig.address, &[PREFACE, &pings, &request(true)]);
+    assert_eq!(client.next().await.unwrap().kind, SETTINGS);
+    for number in 0..2000 {
+        assert_eq!(client.next_of(PING).await.unwrap().word(4), number);
+    }
+    assert!(client.is_served(1).await);
+}
+
+#[tokio::test]
+async fn protocol_error_in_the_opening_is_reported_before_the_close() {
+    const PROTOCOL_ERROR: u32 = 1;
+    let rig = serving().await;
+    let (mut client, _) = open_with(rig.address, &[PREFACE, &frame(DATA, 0, 0, b"on stream 0")]);
+    assert_eq!(client.next().await.unwrap().kind, SETTINGS);
+    assert_eq!(client.next_of(GOAWAY).await.unwrap().word(4), PROTOCOL_ERROR);
+    client.closed().await;
+}

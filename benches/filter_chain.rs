@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use ipnet::IpNet;
-use xds_listener::testing::{ChainSpec, ListenerSpec};
+use xds_listener::testing::{ChainSpec, ListenerSpec, RouteSpec, RoutesSpec};
 use xds_listener::{Resource, Validator};
 
 const SIZES: [u32; 6] = [1, 10, 100, 1000, 10_000, 100_000];
@@ -82,6 +82,15 @@ fn build(criterion: &mut Criterion) {
             bencher.iter(|| validator.listener(resource.bytes()))
         });
     }
+    let own_routes = ranges(false, 10_000).into_iter().map(|range| range.to_string()).map(|range| {
+        ChainSpec::new(&range).source(&range).routes(RoutesSpec::new(&range).host(&range, [RouteSpec::prefix("/")]))
+    });
+    let resource =
+        Resource::from(own_routes.fold(ListenerSpec::new(([0, 0, 0, 0], 50051).into()), ListenerSpec::chain));
+    group.throughput(Throughput::Elements(10_000));
+    group.bench_function("10000 chains with own routes", |bencher| {
+        bencher.iter(|| validator.listener(resource.bytes()).expect("it is valid"))
+    });
     let cube = (1..).zip(ranges(false, 300)).fold(ChainSpec::new("cube"), |chain, (port, range)| {
         chain.destination(&range.to_string()).source(&range.to_string()).source_port(port)
     });

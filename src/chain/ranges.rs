@@ -2,20 +2,19 @@
 
 use super::table::Next;
 
-/// Sixteen IPv4 addresses fill a cache line, and are compared at once. A plain binary search over
-/// 100,000 chains spends most of its time on cache misses.
-const BLOCK: usize = 16;
-
 /// Each range runs from its start up to the next one's. Together they cover the address family,
 /// unless there are none.
+///
+/// They are searched `BLOCK` at a time, which is as many as fill a cache line. A plain binary search
+/// over 100,000 chains spends most of its time on cache misses.
 #[derive(Debug, Default)]
-pub(super) struct Ranges<A> {
+pub(super) struct Ranges<A, const BLOCK: usize> {
     /// The last level is the starts. Each level above has the first of every block of the one below.
     levels: Box<[Box<[A]>]>,
     targets: Box<[Next]>,
 }
 
-impl<A: Copy + Default + Ord + Into<u128> + TryFrom<u128>> Ranges<A> {
+impl<A: Copy + Default + Ord + Into<u128> + TryFrom<u128>, const BLOCK: usize> Ranges<A, BLOCK> {
     /// Flattens prefixes, given as first and last address and sorted with the wider one first.
     pub(super) fn new(prefixes: impl Iterator<Item = (A, A, Next)>, otherwise: Next) -> Self {
         let mut flat: Vec<(A, Next)> = Vec::new();
@@ -53,14 +52,15 @@ impl<A: Copy + Default + Ord + Into<u128> + TryFrom<u128>> Ranges<A> {
         let mut position = 0;
         for level in &self.levels {
             let rest = level.get(position * BLOCK..)?;
-            let reached = match rest.first_chunk::<BLOCK>() {
-                Some(block) if size_of::<A>() == 4 => {
-                    block.iter().map(|start| u32::from(*start <= address)).sum::<u32>() as usize
-                }
-                block => block.map_or(rest, |block| block).partition_point(|start| *start <= address),
-            };
+            let count = |starts: &[A]| starts.iter().map(|start| u32::from(*start <= address)).sum::<u32>() as usize;
             // Every block that is searched starts at or below the address.
-            position = position * BLOCK + reached.checked_sub(1)?;
+            let passed = match rest.first_chunk::<BLOCK>() {
+                // IPv4 addresses are compared by vector instructions, which want a whole block.
+                Some(block) if size_of::<A>() == 4 => count(block).checked_sub(1)?,
+                Some(block) => count(&block[1..]),
+                None => rest.partition_point(|start| *start <= address).checked_sub(1)?,
+            };
+            position = position * BLOCK + passed;
         }
         self.targets.get(position).copied()
     }

@@ -37,8 +37,8 @@ pub(super) struct Node {
 pub(super) enum Edges {
     None,
     Ranges {
-        v4: Ranges<u32>,
-        v6: Ranges<u128>,
+        v4: Ranges<u32, 16>,
+        v6: Ranges<u128, 4>,
     },
     /// Sorted. The key is a port, or 1 for "same IP or loopback" and 0 for "external".
     Numbers(Box<[(u32, Next)]>),

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use prost::Message;
 
 use super::pb;
@@ -16,7 +17,7 @@ pub struct Resource(Arc<Parts>);
 struct Parts {
     type_url: String,
     name: String,
-    bytes: Vec<u8>,
+    bytes: Bytes,
 }
 
 /// Every xDS resource type has its name in field 1.
@@ -45,31 +46,36 @@ impl Resource {
 
     /// A resource with the given protobuf encoding. Nothing is checked.
     pub fn new(type_url: impl Into<String>, name: impl Into<String>, bytes: Vec<u8>) -> Self {
-        Self(Arc::new(Parts { type_url: type_url.into(), name: name.into(), bytes }))
+        Self(Arc::new(Parts { type_url: type_url.into(), name: name.into(), bytes: bytes.into() }))
     }
 
     /// Reads the two fields of a `google.protobuf.Any`. Unwraps
     /// `envoy.service.discovery.v3.Resource` if need be, and finds the name.
     pub fn from_any(type_url: impl Into<String>, value: Vec<u8>) -> Result<Self, Error> {
+        Self::from_shared_any(type_url.into(), value.into())
+    }
+
+    pub(crate) fn from_shared_any(mut type_url: String, mut bytes: Bytes) -> Result<Self, Error> {
         let unreadable = |cause: &dyn fmt::Display| Error::new(ErrorKind::InvalidResource, cause);
-        let mut any = pb::Any { type_url: type_url.into(), value };
+
         let mut name = String::new();
-        if pb::type_name(&any.type_url) == pb::WRAPPER {
-            let wrapper = Wrapper::decode(&*any.value).map_err(|e| unreadable(&e))?;
-            any = wrapper.resource.ok_or_else(|| unreadable(&"the Resource wrapper is empty"))?;
+        if pb::type_name(&type_url) == pb::WRAPPER {
+            let wrapper = Wrapper::decode(bytes).map_err(|e| unreadable(&e))?;
+            let any = wrapper.resource.ok_or_else(|| unreadable(&"the Resource wrapper is empty"))?;
+            (type_url, bytes) = (any.type_url, any.value.into());
             name = wrapper.resource_name.map_or(wrapper.name, |name| name.name);
         }
         if name.is_empty() {
             // A name that was read before the damage still says whose resource is invalid.
             let mut named = Named::default();
-            let decoded = named.merge(&*any.value);
+            let decoded = named.merge(&*bytes);
             name = named.name;
             if name.is_empty() {
                 decoded.map_err(|e| unreadable(&e))?;
                 return Err(unreadable(&"it has no name"));
             }
         }
-        Ok(Self::new(any.type_url, name, any.value))
+        Ok(Self(Arc::new(Parts { type_url, name, bytes })))
     }
 
     /// The type URL, such as [`Resource::LISTENER`].

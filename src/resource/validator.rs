@@ -63,8 +63,8 @@ impl Validator {
         check.map_or(Ok(()), |check| check(resource.bytes())).map_err(|e| Error::new(ErrorKind::InvalidResource, e))
     }
 
-    /// Decodes a `DiscoveryResponse` within the limits. Its resources come apart from it.
-    pub(crate) fn response(&self, bytes: &[u8]) -> Result<(pb::discovery::DiscoveryResponse, Vec<pb::Any>), Error> {
+    /// Decodes a `DiscoveryResponse` within the limits.
+    pub(crate) fn response<'b>(&self, bytes: &'b [u8]) -> Result<decode::Discovery<'b>, Error> {
         Ok(decode::Decoder::new(&self.0).response(bytes)?)
     }
 

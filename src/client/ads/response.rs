@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
+use bytes::Bytes;
+
 use super::cache::{Cached, Value};
 use crate::bootstrap::canonical_name;
 use crate::resource::pb;
@@ -10,6 +12,8 @@ use crate::{Error, ErrorKind, Resource, Validator, text};
 
 /// Control planes log the NACK, and may refuse a large request.
 const MAX_NACK_BYTES: usize = 64 << 10;
+/// A smaller response may lie in a buffer that was made for a far larger one.
+const MIN_SLICE_BYTES: usize = 1 << 20;
 
 pub(super) struct Response {
     pub(super) type_url: String,
@@ -32,7 +36,7 @@ impl Response {
     /// `lookup` takes a type URL and a name. It gives `None` if nobody asked for the resource, and
     /// otherwise what is cached.
     pub(super) fn validate(
-        bytes: &[u8],
+        bytes: &Bytes,
         validator: &Validator,
         lookup: impl Fn(&str, &str) -> Option<Option<Cached>>,
     ) -> Result<Self, Error> {
@@ -48,8 +52,11 @@ impl Response {
             outcomes.insert(name, outcome);
         };
 
-        for (index, any) in resources.into_iter().enumerate() {
-            match Resource::from_any(any.type_url, any.value) {
+        for (index, (its_type, encoding)) in resources.into_iter().enumerate() {
+            // A slice saves a copy, but keeps the whole buffer alive for as long as the resource is cached.
+            let fills_buffer = encoding.len() >= MIN_SLICE_BYTES.max(bytes.len() / 2);
+            let encoding = if fills_buffer { bytes.slice_ref(encoding) } else { Bytes::copy_from_slice(encoding) };
+            match Resource::from_shared_any(its_type.into(), encoding) {
                 Ok(resource) if pb::type_name(resource.type_url()) == pb::type_name(&type_url) => {
                     record(canonical_name(resource.name()), &|cached| match value_of(&resource, cached, validator) {
                         Ok(value) => {

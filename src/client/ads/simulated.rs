@@ -119,7 +119,7 @@ impl Simulated {
         (response.version_info, response.nonce) = (format!("v{}", self.responses), format!("n{}", self.responses));
         let session = self.session(link);
         let lookup = |type_url: &str, name: &str| self.machine.lookup(session, type_url, name);
-        let response = Response::validate(&response.encode_to_vec(), &self.validator, lookup).unwrap();
+        let response = Response::validate(&response.encode_to_vec().into(), &self.validator, lookup).unwrap();
         self.machine.handle_response(session, response, self.now);
     }
 

@@ -20,6 +20,9 @@ use crate::matcher::Regex;
 
 type Result<T> = std::result::Result<T, Invalid>;
 
+/// A `DiscoveryResponse`, and apart from it the type URL and the encoding of each resource.
+pub(super) type Discovery<'b> = (pb::discovery::DiscoveryResponse, Vec<(&'b str, &'b [u8])>);
+
 /// The state of validating one resource.
 pub(super) struct Decoder<'a> {
     settings: &'a Settings,
@@ -49,15 +52,11 @@ impl<'a> Decoder<'a> {
         }
     }
 
-    /// A `DiscoveryResponse`, with its resources apart.
-    pub(super) fn response(&self, bytes: &[u8]) -> Result<(pb::discovery::DiscoveryResponse, Vec<pb::Any>)> {
+    pub(super) fn response<'b>(&self, bytes: &'b [u8]) -> Result<Discovery<'b>> {
         const RESOURCES_TAG: u32 = 2;
         let mut response = pb::discovery::DiscoveryResponse::default();
         let [resources] = self.merge_around(&mut response, bytes, [RESOURCES_TAG])?;
-        let resources = each("resources", resources, |bytes| {
-            self.any(bytes).map(|(type_url, value)| pb::Any { type_url: type_url.into(), value: value.into() })
-        })?;
-        Ok((response, resources))
+        Ok((response, each("resources", resources, |bytes| self.any(bytes))?))
     }
 
     /// A fresh count, for a limit that applies to each thing alone.

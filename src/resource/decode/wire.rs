@@ -13,7 +13,8 @@ const MAX_DEPTH: usize = 128;
 
 /// The encoded elements of a field that was set aside.
 pub(super) struct Elements<'b> {
-    /// From the next element on.
+    next: &'b [u8],
+    /// What follows `next`.
     rest: &'b [u8],
     tag: u64,
     count: usize,
@@ -38,7 +39,12 @@ impl<'b> Iterator for Elements<'b> {
 
     fn next(&mut self) -> Option<&'b [u8]> {
         self.count = self.count.checked_sub(1)?;
-        std::iter::from_fn(|| next_field(&mut self.rest)).find_map(|(tag, payload)| payload.filter(|_| tag == self.tag))
+        let element = self.next;
+        if self.count > 0 {
+            let mut fields = std::iter::from_fn(|| next_field(&mut self.rest));
+            self.next = fields.find_map(|(tag, payload)| payload.filter(|_| tag == self.tag))?;
+        }
+        Some(element)
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
@@ -60,17 +66,17 @@ pub(super) fn merge_around<'b, const N: usize>(
         }
         Ok(if run.is_empty() { Ok(()) } else { message.merge(run) }?)
     };
-    let mut lists = tags.map(|tag| Elements { rest: &[], tag: tag.into(), count: 0 });
+    let mut lists = tags.map(|tag| Elements { next: &[], rest: &[], tag: tag.into(), count: 0 });
     // `run` starts at the first field that has been neither merged nor set aside.
     let (mut run, mut rest) = (bytes, bytes);
     while N > 0 && !rest.is_empty() {
         let field = rest;
         let Some((tag, payload)) = next_field(&mut rest) else { return invalid("it is not valid protobuf") };
-        if let Some(list) = lists.iter_mut().find(|list| list.tag == tag && payload.is_some()) {
+        if let Some((list, element)) = lists.iter_mut().find(|list| list.tag == tag).zip(payload) {
             merge(&run[..run.len() - field.len()], &mut fields)?;
             fields.spend(1)?;
             if list.is_empty() {
-                list.rest = field;
+                (list.next, list.rest) = (element, rest);
             }
             list.count += 1;
             run = rest;
@@ -92,7 +98,7 @@ fn count_fields(mut bytes: &[u8], depth: usize, fields: &mut Budget) -> Result<(
 }
 
 /// Takes one field: its number, and its payload if it is length-delimited.
-#[inline]
+#[inline(always)]
 fn next_field<'a>(bytes: &mut &'a [u8]) -> Option<(u64, Option<&'a [u8]>)> {
     let key = varint(bytes)?;
     let length = match key & 7 {

@@ -9,9 +9,9 @@
 pub enum Limit {
     /// Bytes in one ADS response. Default: 128 MiB.
     MessageBytes,
-    /// Protobuf fields, at any depth, in one message. Each chain of a Listener, virtual host of a
-    /// route configuration and route of a virtual host counts as one, and is a message of its own.
-    /// A field of two bytes can decode to hundreds, so this is what bounds memory. Default: 1,000,000.
+    /// Protobuf fields, at any depth, in one message. Each chain, filter, route configuration,
+    /// virtual host and route counts as one, and is a message of its own. A field of two bytes can
+    /// decode to hundreds, so this is what bounds memory. Default: 1,000,000.
     MessageFields,
     /// Filter chains. Default: 200,000.
     FilterChains,
@@ -84,8 +84,8 @@ impl Budget {
         self.max
     }
 
-    pub(crate) fn used(&self) -> usize {
-        self.used
+    pub(crate) fn left(&self) -> usize {
+        self.max.saturating_sub(self.used)
     }
 
     pub(crate) fn spend(&mut self, amount: usize) -> Result<(), Exceeded> {

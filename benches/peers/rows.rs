@@ -45,7 +45,7 @@ pub(crate) fn groups() -> Vec<Vec<Row>> {
         ],
         vec![
             load("unary, plaintext", ALL, plain(4, 8)),
-            load("unary, plaintext, one call at a time", ALL, plain(32, 1)),
+            load("unary, plaintext, one call per connection", ALL, plain(32, 1)),
         ],
         vec![
             load("unary, mTLS, 1 route and policy", XDS, guarded(Guard::ByPath(1))),
@@ -75,7 +75,7 @@ pub(crate) fn groups() -> Vec<Vec<Row>> {
         vec![trial("out of descriptors", ALL, Trial::NoDescriptors)],
         vec![
             count("instructions: unary, plaintext", RUST, plain(4, 8)),
-            count("instructions: one call at a time", RUST, plain(32, 1)),
+            count("instructions: one call per connection", RUST, plain(32, 1)),
             count("instructions: mTLS, 1 route and policy", OURS, guarded(Guard::ByPath(1))),
             count("instructions: mTLS, 1000 of each", OURS, guarded(Guard::ByPath(1000))),
             count("instructions: connection and RPC", RUST, connect(1, false, false)),
@@ -107,8 +107,8 @@ pub(crate) fn targets() -> Vec<Target> {
         ("lookup among 100000", NANOSECONDS, Base::Row("lookup among 100"), 4.0),
         ("unary, plaintext", CPU, tonic, 1.0),
         ("unary, plaintext", CPU, go, 1.0),
-        ("unary, plaintext, one call at a time", CPU, tonic, 1.0),
-        ("unary, plaintext, one call at a time", CPU, go, 1.0),
+        ("unary, plaintext, one call per connection", CPU, tonic, 1.0),
+        ("unary, plaintext, one call per connection", CPU, go, 1.0),
         ("unary, mTLS, 100 routes and policies", CPU, go, 0.6),
         ("unary, mTLS, 1000 routes and policies", CPU, one_policy, 1.2),
         ("unary, mTLS, 1000 of each by header", CPU, one_policy, 1.2),

@@ -127,14 +127,14 @@ impl Server {
         Dial::to(self.address).unconfirmed()
     }
 
-    /// User and system time of its threads.
+    /// User and system time, including that of threads that have ended.
     pub(crate) fn cpu(&self) -> Result<Duration> {
-        let mut nanoseconds = 0;
-        for thread in std::fs::read_dir(format!("/proc/{}/task", self.process.id()))? {
-            let figures = std::fs::read_to_string(thread?.path().join("schedstat"))?;
-            nanoseconds += figures.split(' ').next().unwrap_or_default().parse::<u64>()?;
-        }
-        Ok(Duration::from_nanos(nanoseconds))
+        #[cfg(target_os = "linux")]
+        return Ok(nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(self.process.id().try_into()?))?
+            .now()?
+            .into());
+        #[cfg(not(target_os = "linux"))]
+        Err("this benchmark needs Linux".into())
     }
 
     /// Under callgrind: how many it has run since the last call.

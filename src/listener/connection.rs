@@ -5,7 +5,7 @@ use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep};
@@ -23,7 +23,7 @@ use crate::peer::Principal;
 /// The client's magic string, and the header of its SETTINGS frame.
 const HTTP2_PREFACE_BYTES: usize = 24 + 9;
 
-/// A flush sends what is held once there is this much.
+/// Past this, writes go to the socket, so that a peer that does not read holds them back.
 const MAX_HELD_BYTES: usize = 1024;
 
 /// A connection that has been matched to a filter chain. Reads and writes go through TLS if it has any.
@@ -147,6 +147,19 @@ impl Connection {
         written
     }
 
+    /// Says whether `bufs` are now held. If not, nothing is, and they can be written.
+    #[inline]
+    fn poll_hold(&mut self, cx: &mut Context<'_>, bufs: &[IoSlice<'_>]) -> Poll<io::Result<bool>> {
+        match &mut self.held {
+            None => Poll::Ready(Ok(false)),
+            Some(held) if held.len() + length(bufs) <= MAX_HELD_BYTES => {
+                bufs.iter().for_each(|buf| held.extend_from_slice(buf));
+                Poll::Ready(Ok(true))
+            }
+            Some(_) => self.poll_release(cx).map_ok(|()| false),
+        }
+    }
+
     /// Sends what is held, and holds nothing from then on.
     fn poll_release(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         while let Some(mut held) = self.held.take().filter(|held| !held.is_empty()) {
@@ -182,6 +195,10 @@ impl Connection {
     }
 }
 
+fn length(bufs: &[IoSlice<'_>]) -> usize {
+    bufs.iter().map(|buf| buf.len()).sum()
+}
+
 impl AsyncRead for Connection {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         self.check_open()?;
@@ -207,8 +224,8 @@ impl AsyncRead for Connection {
 
 impl AsyncWrite for Connection {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        if let Some(held) = &mut self.held {
-            return Poll::Ready(io::Write::write(held, buf));
+        if ready!(self.poll_hold(cx, &[IoSlice::new(buf)]))? {
+            return Poll::Ready(Ok(buf.len()));
         }
         self.poll_output(cx, |io, cx| with_io!(*io, io => io.poll_write(cx, buf)))
     }
@@ -218,8 +235,8 @@ impl AsyncWrite for Connection {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        if let Some(held) = &mut self.held {
-            return Poll::Ready(io::Write::write_vectored(held, bufs));
+        if ready!(self.poll_hold(cx, bufs))? {
+            return Poll::Ready(Ok(length(bufs)));
         }
         self.poll_output(cx, |io, cx| with_io!(*io, io => io.poll_write_vectored(cx, bufs)))
     }
@@ -229,13 +246,12 @@ impl AsyncWrite for Connection {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let is_corked = || self.registration.tracked.drain.is_corked.load(Ordering::Relaxed);
-        let holds_on = self.held.as_ref().is_some_and(|held| held.len() < MAX_HELD_BYTES && is_corked());
+        let holds_on = self.held.is_some() && self.registration.tracked.drain.is_corked.load(Ordering::Relaxed);
         if holds_on { Poll::Ready(Ok(())) } else { self.poll_release(cx) }
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        std::task::ready!(self.poll_release(cx))?;
+        ready!(self.poll_release(cx))?;
         self.poll_output(cx, |io, cx| with_io!(*io, io => io.poll_shutdown(cx)))
     }
 }

@@ -173,8 +173,8 @@ impl Lists {
         for (number, (probe, lengths)) in self.probes.iter().enumerate() {
             // A matcher may treat a missing header as empty.
             let value = request.header(&probe.field).unwrap_or_default();
-            let whole = [value.len()];
-            let lengths = if probe.place == Place::Whole { &whole } else { &lengths[..] };
+            let shortest = if probe.place == Place::Whole { value.len() } else { 0 };
+            let lengths = &lengths[lengths.partition_point(|&length| length < shortest)..];
             for &length in lengths.iter().take_while(|&&length| length <= value.len()) {
                 let part = if probe.place == Place::End { &value[value.len() - length..] } else { &value[..length] };
                 self.keyed.get(&self.hash(number, part)).inspect(|list| visit(list));

@@ -20,6 +20,7 @@ use tonic::body::Body;
 use tonic::server::NamedService;
 use tower::layer::util::{Identity, Stack};
 use tower::{Layer, Service};
+use tracing::Instrument;
 
 pub use self::admin::Admin;
 pub use self::layer::{PolicyConnection, PolicyLayer, PolicyService};
@@ -135,7 +136,7 @@ impl<L> XdsServer<L> {
 
         // A task of its own, because a future that `block_on` runs costs two thread switches for each connection.
         let ((stop, stopped), mut accepting) = (oneshot::channel(), JoinSet::new());
-        accepting.spawn(accept(listener, service, server.clone(), stopped));
+        accepting.spawn(accept(listener, service, server.clone(), stopped).in_current_span());
         let stopping = async {
             signal.await;
             shared.0.reporter.shutting_down();

@@ -197,6 +197,12 @@ fn fields_that_are_read_without_prost_follow_protobufs_rules() {
     assert!(with(&[begin.clone(), end.clone(), of_filter(&[&filter])]).is_ok());
     for (fields, cause) in [
         (vec![begin, of_filter(&[&filter]), end], "failed to decode"),
+        (field(3, &filter).chunks(20).map(|piece| field(25, piece)).collect(), "default_filter_chain"),
+        // The key of `filter_chains`, but for a bit that does not fit in 64.
+        (
+            vec![[&b"\x9a\x80\x80\x80\x80\x80\x80\x80\x80\x02"[..], &of_filter(&[&filter])[1..]].concat()],
+            "not valid protobuf",
+        ),
         (vec![of_filter(&[&filter, &field(5, b"")])], "more than one config"),
         (vec![of_filter(&[&filter, &field(4, &config)])], "more than one config"),
         (vec![of_filter(&[&field(1, b"hcm"), &field(4, &[&field(1, b"\xff"), &config[..]].concat())])], "type_url"),

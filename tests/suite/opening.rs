@@ -1,8 +1,13 @@
 //! The first bytes of a connection, which the server batches in both directions.
 
+use std::convert::Infallible;
 use std::io::Write;
+use std::pin::Pin;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
+use std::task::{Context, Poll};
 
+use bytes::Bytes;
 use tokio::net::TcpStream;
 use tonic::body::Body;
 use tower::ServiceExt;
@@ -87,4 +92,45 @@ async fn protocol_error_in_the_opening_is_reported_before_the_close() {
     assert_eq!(client.next().await.unwrap().kind, SETTINGS);
     assert_eq!(client.next_of(GOAWAY).await.unwrap().word(4), PROTOCOL_ERROR);
     client.closed().await;
+}
+
+/// Counts the pieces that are taken from it. Each is more than the sockets can hold.
+struct Endless(Arc<AtomicUsize>);
+
+impl http_body::Body for Endless {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+    ) -> Poll<Option<Result<http_body::Frame<Bytes>, Infallible>>> {
+        self.0.fetch_add(1, Ordering::SeqCst);
+        Poll::Ready(Some(Ok(http_body::Frame::data(vec![0; 1 << 20].into()))))
+    }
+}
+
+#[tokio::test]
+async fn client_that_never_reads_holds_back_a_response_that_began_in_the_opening() {
+    const WINDOW_UPDATE: u8 = 8;
+    let (xds, socket, taken) = (MemoryClient::default(), bind("127.0.0.1:0"), Arc::<AtomicUsize>::default());
+    socket2::SockRef::from(&socket).set_send_buffer_size(4096).unwrap();
+    let listener = XdsListener::new(socket, xds.clone()).unwrap();
+    let (address, counter) = (listener.local_addr(), taken.clone());
+    listener.handle().active(&xds.set(ListenerSpec::new(address).chain(ChainSpec::new("a"))).unwrap()).await.unwrap();
+    let reply = move |_| std::future::ready(Ok::<_, Infallible>(http::Response::new(Endless(counter.clone()))));
+    let server = XdsServer::builder(Credentials::xds_or_plaintext());
+    tokio::spawn(server.serve_service(listener, tower::service_fn(reply), std::future::pending()));
+
+    // The largest frames, and windows of 32 MiB.
+    let settings = frame(SETTINGS, 0, 0, b"\0\x05\0\xff\xff\xff\0\x04\x02\0\0\0");
+    let (mut client, _) =
+        open_with(address, &[PREFACE, &settings, &frame(WINDOW_UPDATE, 0, 0, b"\x02\0\0\0"), &request(true)]);
+    for _ in 0..100 {
+        client.send(&frame(PING, 0, 0, &[0; 8])).await;
+        tokio::task::yield_now().await;
+    }
+    assert!((1..5).contains(&taken.load(Ordering::SeqCst)), "{taken:?}");
+    assert_eq!(client.next().await.unwrap().kind, SETTINGS);
+    assert!(client.is_served(1).await);
 }

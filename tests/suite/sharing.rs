@@ -75,12 +75,30 @@ async fn parts_that_are_taken_over_count_against_the_limits() {
             let sizes: Vec<_> = (0..rng.usize(2..9)).map(|_| rng.usize(1..6)).collect();
             let resource = sized(address, &sizes);
             let reply = plane.reply(&plane.set(resource.clone())).await;
-            assert_eq!(reply.is_ok(), fresh.listener(resource.bytes()).is_ok(), "{limit:?} {sizes:?}");
-            if let Err(nack) = reply {
-                assert_has(nack, &[&format!("Limit::{limit:?}")]);
+            let verdict = fresh.listener(resource.bytes());
+            assert_eq!(reply.is_ok(), verdict.is_ok(), "{limit:?} {sizes:?}");
+            if let (Err(nack), Err(error)) = (reply, verdict) {
+                assert_has(nack, &[&format!("Limit::{limit:?}"), &error.to_string()]);
                 refused += 1;
             }
         }
         assert!((5..35).contains(&refused), "{limit:?}: {refused}");
+    }
+}
+
+/// Activation examines each use, so the limits have to bound the uses.
+#[test]
+fn shared_parts_count_once_for_each_distinct_manager() {
+    for (limit, each) in [(Limit::Policies, 1), (Limit::Routes, 2)] {
+        let judge = |count: u16| {
+            let chains = (1..=count).map(|port| {
+                let manager = json!({"statPrefix": port.to_string(), "httpFilters": filters(&[rules("ALLOW", anything(), anything())])});
+                with(chain(manager), json!({"filterChainMatch": {"sourcePorts": [port]}}))
+            });
+            let listener = resource(&listener("[::]:1".parse().unwrap(), chains.collect()));
+            Validator::builder().limit(limit, 3 * each).build().listener(listener.bytes())
+        };
+        assert!(judge(3).is_ok());
+        assert_has(judge(4).unwrap_err(), &["filter_chains[3]", &format!("Limit::{limit:?}")]);
     }
 }

@@ -1,7 +1,8 @@
 //! The costly parts of a Listener, compiled once for all its chains and kept for its next version.
 //!
-//! A part that is taken over counts against the limits as if it had been compiled again, so a
-//! verdict never depends on what came before. Only the parts in use are kept.
+//! Each use of a part counts against the limits as if it had been compiled again. So they bound the
+//! work of whatever examines the uses, and no NACK depends on what came before. Only the parts in
+//! use are kept.
 
 use std::fmt;
 use std::sync::Arc;
@@ -68,29 +69,38 @@ impl Decoder<'_> {
         own: fn(&mut Compiled) -> &mut ByEncoding<T>,
         compile: fn(&mut Self, &[u8]) -> Result<T>,
     ) -> Result<T> {
-        if let Some(part) = own(&mut self.compiled).get(bytes) {
-            return Ok(part.value.clone());
-        }
-        let part = match earlier.and_then(|earlier| earlier.get(bytes)) {
+        let kept = own(&mut self.compiled).get(bytes).cloned();
+        let is_kept = kept.is_some();
+        // One that is too large is compiled again, to find the very field that exceeds the limit.
+        let part = match kept.or_else(|| earlier?.get(bytes).cloned()).filter(|part| self.has_room_for(part)) {
             Some(part) => {
                 self.routes.spend(part.routes)?;
                 self.policies.spend(part.policies)?;
                 part.regexes.iter().try_for_each(|regex| self.count_regex(regex))?;
-                part.clone()
+                part
             }
             None => {
-                let (routes, policies) = (self.routes.used(), self.policies.used());
+                let (routes, policies) = (self.routes.left(), self.policies.left());
                 Part {
                     value: compile(self, bytes)?,
-                    routes: self.routes.used() - routes,
-                    policies: self.policies.used() - policies,
+                    routes: routes - self.routes.left(),
+                    policies: policies - self.policies.left(),
                     regexes: std::mem::take(&mut self.regexes_of_part).into(),
                 }
             }
         };
         let value = part.value.clone();
-        own(&mut self.compiled).insert(bytes.into(), part);
+        if !is_kept {
+            own(&mut self.compiled).insert(bytes.into(), part);
+        }
         Ok(value)
+    }
+
+    fn has_room_for<T>(&self, part: &Part<T>) -> bool {
+        let uncounted = part.regexes.iter().filter(|regex| !self.compiled.regexes.contains_key(regex.source()));
+        part.routes <= self.routes.left()
+            && part.policies <= self.policies.left()
+            && uncounted.map(Regex::cost).sum::<usize>() <= self.regex_bytes.left()
     }
 
     fn count_regex(&mut self, regex: &Regex) -> Result<()> {

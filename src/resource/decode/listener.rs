@@ -71,8 +71,7 @@ impl<'a> Decoder<'a> {
         }
         self.budget(Limit::FilterChains).spend(encoded_chains.len()).at("filter_chains")?;
 
-        // Protobuf merges the occurrences of a field that is not a list.
-        let encoded_default = (!encoded_default.is_empty()).then(|| Vec::from_iter(encoded_default).concat());
+        let encoded_default = encoded_default.merged().at("default_filter_chain")?;
         // Chains often have routes of their own, and a map that grows hashes every encoding again.
         let (mut http, mut tls) = (Shared::new(encoded_chains.len()), Shared::new(0));
         self.compiled.expect_tables(encoded_chains.len());

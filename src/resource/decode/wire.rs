@@ -29,6 +29,16 @@ impl Elements<'_> {
         self.count == 0
     }
 
+    /// A field that is not a list, if it is set. Protobuf merges its occurrences, each a whole message.
+    pub(super) fn merged(self) -> Result<Option<Vec<u8>>> {
+        let mut merged: Option<Vec<u8>> = None;
+        for bytes in self {
+            <()>::decode(bytes)?;
+            merged.get_or_insert_default().extend(bytes);
+        }
+        Ok(merged)
+    }
+
     pub(super) fn clear(&mut self) {
         self.count = 0;
     }
@@ -121,7 +131,8 @@ fn varint(bytes: &mut &[u8]) -> Option<u64> {
         let byte = *bytes.split_off_first()?;
         value |= u64::from(byte & 0x7f) << shift;
         if byte < 0x80 {
-            return Some(value);
+            // The tenth byte has room for one bit.
+            return (shift < 63 || byte < 2).then_some(value);
         }
     }
     None

@@ -333,3 +333,21 @@ async fn stdout_logger_writes_a_json_line_for_each_decision() {
     let expected = json!({"timestamp": null, "rpc_method": "/a\"b", "principal": FRONTEND, "policy_name": "", "matched_rule": "", "authorized": false});
     assert_eq!(entry, expected);
 }
+
+#[tokio::test]
+async fn each_of_many_policies_decides_the_request_that_only_it_matches() {
+    let rig = Rig::start().await;
+    // The first is for requests without the header.
+    let value = |n: usize| if n == 0 { String::new() } else { n.to_string() };
+    let policies = (0..200).map(|n| {
+        let header = json!({"name": "x", "stringMatch": {"exact": value(n)}, "treatMissingHeaderAsEmpty": true});
+        let source = json!({"addressPrefix": format!("127.0.0.{}", 1 + n % 3), "prefixLen": 32});
+        (format!("{n:03}"), json!({"permissions": [{"header": header}], "principals": [{"directRemoteIp": source}]}))
+    });
+    let client =
+        apply(&rig, guarded(&[json!({"rules": {"action": "DENY", "policies": Value::from_iter(policies)}})])).await;
+    for n in 0..200 {
+        let call = if n == 0 { Call::unary() } else { Call::unary().header("x", value(n)) };
+        assert_eq!(client.code(&call).await, if n % 3 == 0 { Code::PermissionDenied } else { Code::Ok }, "{n}");
+    }
+}

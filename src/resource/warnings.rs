@@ -1,6 +1,6 @@
 //! Parts of a valid resource that cannot do what their author meant.
 
-use foldhash::HashSet;
+use foldhash::{HashSet, HashSetExt};
 
 use super::{Listener, RouteConfiguration};
 use crate::policy::{RbacFilter, RouteSource, RouteTable, Rule};
@@ -13,7 +13,7 @@ impl Listener {
         let parts = &self.parts;
         let inspects = parts.inspection.is_some();
         let reachable = parts.table.reachable(parts.chains.len(), inspects);
-        let (mut warnings, mut examined) = (Vec::new(), HashSet::default());
+        let (mut warnings, mut examined) = (Vec::new(), HashSet::with_capacity(parts.distinct_http.len()));
         if parts
             .address
             .as_ref()

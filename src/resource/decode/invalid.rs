@@ -17,6 +17,7 @@ pub(super) fn invalid<T>(reason: impl Display) -> Result<T, Invalid> {
 }
 
 /// Fails on the first of `fields` that is set.
+#[inline]
 pub(super) fn reject_if_set(fields: &[(&str, bool)]) -> Result<(), Invalid> {
     match fields.iter().find(|(_, is_set)| *is_set) {
         Some((field, _)) => invalid("it is not supported, and ignoring it would be unsafe").at(field),

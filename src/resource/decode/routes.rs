@@ -1,6 +1,7 @@
 //! `RouteConfiguration` (gRFCs A28, A36, A39).
 
 use std::collections::HashMap;
+use std::mem::take;
 
 use super::http::Config;
 use super::{Decoder, Locate, Result, each, invalid, reject_if_set};
@@ -67,26 +68,26 @@ impl Decoder<'_> {
     fn route(&mut self, bytes: &[u8], keys: &mut OverrideKeys, widened_by: &mut Option<&str>) -> Result<Option<Route>> {
         let mut route = pb::route::Route::default();
         self.merge_around(&mut route, bytes, [])?;
-        let matcher = route.r#match.at("match")?;
+        let matcher = route.r#match.as_mut().at("match")?;
         if !matcher.query_parameters.is_empty() {
             return Ok(None);
         }
         let ignore_case = matcher.case_sensitive.is_some_and(|flag| !flag.value);
         let text = |place, text: String| StringMatcher::Text { place, text: text.into(), ignore_case };
-        let path = match matcher.path_specifier {
+        let path = match matcher.path_specifier.take() {
             Some(PathSpecifier::Prefix(prefix)) => text(Place::Start, prefix),
             Some(PathSpecifier::Path(path)) => text(Place::Whole, path),
             Some(PathSpecifier::SafeRegex(regex)) => self.regex(regex.regex).at("match.safe_regex")?,
             _ => return invalid("one of prefix, path and safe_regex must be set").at("match"),
         };
-        let headers = each("match.headers", matcher.headers, |header| {
+        let headers = each("match.headers", take(&mut matcher.headers), |header| {
             let mut header = self.header_matcher(header)?;
             if let HeaderKey::Binary(_) = header.key {
                 header.key = HeaderKey::Absent;
             }
             Ok(header)
         })?;
-        let fraction = matcher.runtime_fraction.map(millionths).transpose().at("match.runtime_fraction")?;
+        let fraction = matcher.runtime_fraction.take().map(millionths).transpose().at("match.runtime_fraction")?;
         if let Some(Action::Route(action)) = &route.action
             && !check_forwarding(action).at("route")?
         {
@@ -114,6 +115,9 @@ impl Decoder<'_> {
     }
 
     fn overrides(&mut self, configs: &HashMap<String, pb::Any>, keys: &mut OverrideKeys) -> Result<Overrides> {
+        if configs.is_empty() {
+            return Ok(Overrides::default());
+        }
         let mut overrides = Vec::new();
         for (name, any) in sorted(configs) {
             match self.filter_override(any).at(format_args!("{OVERRIDES}[{name:?}]"))? {

@@ -124,8 +124,15 @@ fn next_field<'a>(bytes: &mut &'a [u8]) -> Option<(u64, Option<&'a [u8]>)> {
     Some((key >> 3, (key & 7 == 2).then_some(payload)))
 }
 
-#[inline]
+#[inline(always)]
 fn varint(bytes: &mut &[u8]) -> Option<u64> {
+    match bytes.first()? {
+        ..0x80 => bytes.split_off_first().map(|&only| only.into()),
+        _ => long_varint(bytes),
+    }
+}
+
+fn long_varint(bytes: &mut &[u8]) -> Option<u64> {
     let mut value = 0;
     for shift in (0..64).step_by(7) {
         let byte = *bytes.split_off_first()?;

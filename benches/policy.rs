@@ -26,11 +26,12 @@ const SIZES: [usize; 4] = [1, 100, 1000, 10_000];
 /// Makes a chain with this many entries.
 type Shape = fn(usize) -> ChainSpec;
 
-const SHAPES: [(&str, Shape); 9] = [
+const SHAPES: [(&str, Shape); 10] = [
     ("routes by path", |count| routes(count, |n| RouteSpec::path(&format!("{UNARY}{n}")))),
     ("routes by prefix", |count| routes(count, |n| RouteSpec::prefix(&format!("/service{n}/")))),
     ("routes by header", |count| routes(count, |n| RouteSpec::prefix("/").header("x-tenant", &n.to_string()))),
     ("routes by regex", |count| routes(count, |n| RouteSpec::regex(&format!("/service{n}/.*")))),
+    ("routes by open regex", |count| routes(count, |n| RouteSpec::regex(&format!(".*/Method{n}")))),
     ("virtual hosts", |count| {
         let hosts = (1..count).map(|n| format!("*.host{n}.test")).chain(["*.test".into()]);
         chain().routes(hosts.fold(RoutesSpec::new("r"), |routes, host| routes.host(&host, [RouteSpec::prefix("/")])))

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use regex_automata::meta;
 use regex_automata::nfa::thompson::WhichCaptures;
+use regex_syntax::hir::{HirKind, Literal};
 
 use super::re2;
 use crate::limits::Budget;
@@ -17,6 +18,7 @@ pub(crate) struct Regex(Arc<Compiled>);
 #[derive(Debug)]
 struct Compiled {
     source: Box<str>,
+    prefix: Box<str>,
     automaton: meta::Regex,
     class_cost: usize,
 }
@@ -35,8 +37,14 @@ impl Regex {
             .which_captures(WhichCaptures::Implicit)
             .onepass(false)
             .dfa(false);
-        match meta::Builder::new().configure(config).build(&format!(r"\A(?:{translated})\z")) {
-            Ok(automaton) => Ok(Self(Arc::new(Compiled { source: source.into(), automaton, class_cost }))),
+        let whole = format!(r"\A(?:{translated})\z");
+        match meta::Builder::new().configure(config).build(&whole) {
+            Ok(automaton) => Ok(Self(Arc::new(Compiled {
+                source: source.into(),
+                prefix: literal_start(&whole),
+                automaton,
+                class_cost,
+            }))),
             Err(error) if error.size_limit().is_some() => Err(size.exceeded().to_string()),
             Err(error) => {
                 // The lines before the last one draw the translated pattern, which nobody wrote.
@@ -48,7 +56,13 @@ impl Regex {
 
     pub(crate) fn matches(&self, value: &[u8]) -> bool {
         // A stray byte must not defeat `.*` in a DENY rule.
-        self.0.automaton.is_match(String::from_utf8_lossy(value).as_ref())
+        value.starts_with(self.prefix().as_bytes())
+            && self.0.automaton.is_match(String::from_utf8_lossy(value).as_ref())
+    }
+
+    /// What every value that matches starts with. It may be empty.
+    pub(crate) fn prefix(&self) -> &str {
+        &self.0.prefix
     }
 
     pub(crate) fn source(&self) -> &str {
@@ -60,6 +74,19 @@ impl Regex {
         // What the automaton does not count: its own structures and its pool of caches.
         const FIXED_BYTES: usize = 4 << 10;
         self.0.automaton.memory_usage() + FIXED_BYTES + self.0.class_cost
+    }
+}
+
+/// Only as far as it is ASCII: U+FFFD in a pattern also matches a stray byte.
+fn literal_start(anchored: &str) -> Box<str> {
+    let Ok(HirKind::Concat(parts)) = regex_syntax::parse(anchored).map(|pattern| pattern.into_kind()) else {
+        return Box::default();
+    };
+    match parts.iter().map(|part| part.kind()).find(|part| !matches!(part, HirKind::Look(_))) {
+        Some(HirKind::Literal(Literal(bytes))) => {
+            bytes.iter().take_while(|byte| byte.is_ascii()).map(|&byte| char::from(byte)).collect()
+        }
+        _ => Box::default(),
     }
 }
 

@@ -51,6 +51,9 @@ impl<'a> Need<'a> {
             StringMatcher::Text { place, ref text, ignore_case } if place != Place::Anywhere => {
                 Self::Text((Probe { field, place, ignore_case }, text))
             }
+            StringMatcher::Regex(ref regex) if !regex.prefix().is_empty() => {
+                Self::Text((Probe { field, place: Place::Start, ignore_case: false }, regex.prefix()))
+            }
             _ => Self::Nothing,
         }
     }

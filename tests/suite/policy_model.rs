@@ -21,8 +21,13 @@ const NAMES: &[&str] = &["spiffe://t/a", "spiffe://t/ab", "spiffe://u/b"];
 const NAME_PARTS: &[&str] = &["spiffe://t/a", "spiffe://t/", "SPIFFE://U/B", "b"];
 type Meaning = fn(&str) -> bool;
 /// Each with its meaning written out, so that the model needs no regex engine.
-const REGEXES: &[(&str, Meaning)] =
-    &[(".*b", |v| v.ends_with('b')), ("/a/.|a", |v| v == "a" || (v.len() == 4 && v.starts_with("/a/")))];
+const REGEXES: &[(&str, Meaning)] = &[
+    (".*b", |v| v.ends_with('b')),
+    ("/a/bc?", |v| v == "/a/b" || v == "/a/bc"),
+    ("^/(?i)a.*", |v| v.to_lowercase().starts_with("/a")),
+    ("ab*", |v| v == "a" || v == "ab"),
+    ("/a/.|a", |v| v == "a" || (v.len() == 4 && v.starts_with("/a/"))),
+];
 
 struct Generator {
     rng: Rng,

@@ -11,6 +11,10 @@ use crate::support::json::*;
 pub(crate) const CASES: &[(&str, &[&str], &[&str])] = &[
     ("admin", &["admin"], &["not-admin", "admins", "Admin"]),
     ("a|bc", &["a", "bc"], &["ac", "abc"]),
+    ("abc|abd|ax", &["abc", "abd", "ax"], &["ab", "abx"]),
+    ("^ab?c{0}d", &["abd", "ad"], &["acd", "bd"]),
+    ("/(?i)aé", &["/aé", "/AÉ"], &["aé"]),
+    ("aéb", &["aéb"], &["ab"]),
     ("(.+/|)sa", &["sa", "x/sa"], &["/sa"]),
     (r"\d\w\s", &["1a ", "0_\t"], &["٣a ", "1é ", "1a\u{a0}"]),
     (r"[\D][^\W]\S", &["٣a\u{a0}"], &["1a.", "xé."]),
@@ -122,4 +126,9 @@ fn go_agrees_on_these_cases_and_on_random_patterns() {
         &only_go[..only_go.len().min(12)]
     );
     assert!(compared > 8000 && hits > 10_000 && only_go.len() < compared / 20);
+}
+
+#[test]
+fn stray_byte_matches_the_replacement_character_at_a_patterns_start_too() {
+    assert!(matches(&compile("a\u{fffd}b").unwrap(), b"a\xffb"));
 }

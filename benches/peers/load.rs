@@ -96,7 +96,7 @@ impl Load {
 impl Run {
     pub(crate) async fn take_turn(&mut self, length: Duration) -> Result<()> {
         let (began, mut tasks) = (Instant::now(), JoinSet::new());
-        for worker in self.workers.iter().cloned() {
+        for worker in self.workers.clone() {
             tasks.spawn(async move {
                 let mut latencies = Vec::new();
                 while began.elapsed() < length {

@@ -75,7 +75,9 @@ pub use crate::listener::{
 };
 pub use crate::policy::{AuditEvent, AuditLogger};
 pub use crate::resource::{FilterChain, Listener, NoMatch, Resource, RouteConfiguration, Validator, ValidatorBuilder};
-pub use crate::server::{Admin, GrpcService, PolicyConnection, PolicyLayer, PolicyService, Services, XdsServer};
+pub use crate::server::{
+    Admin, GrpcService, PolicyConnection, PolicyLayer, PolicyService, Services, XdsServer, grpc_only,
+};
 pub use crate::tls::{CertificateProvider, Credentials, Identity, Roots};
 pub use crate::watch::{Watch, WatchSender, WatchState};
 

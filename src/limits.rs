@@ -25,9 +25,10 @@ pub enum Limit {
     Policies,
     /// Nesting of RBAC rules. Default: 32. Protobuf decoding itself stops at about 48.
     RuleDepth,
-    /// Bytes in one compiled regex. Default: 1 MiB.
+    /// Bytes in one compiled regex. Default: 10 MiB.
     RegexBytes,
-    /// Bytes in all compiled regexes. Default: 256 MiB.
+    /// Bytes in all compiled regexes. Default: 256 MiB. All the resources of one validator that are
+    /// in use may together hold twice as much, which leaves room for an update.
     TotalRegexBytes,
     /// Bytes in a resource, certificate or token file. Default: 64 MiB.
     FileBytes,
@@ -48,7 +49,7 @@ impl Limit {
             Self::Routes => (200_000, "virtual hosts and routes"),
             Self::Policies => (50_000, "RBAC policies"),
             Self::RuleDepth => (32, "levels of nested rules"),
-            Self::RegexBytes => (1 << 20, "bytes of compiled regex"),
+            Self::RegexBytes => (10 << 20, "bytes of compiled regex"),
             Self::TotalRegexBytes => (256 << 20, "bytes of compiled regexes in all"),
             Self::FileBytes => (64 << 20, "bytes in the file"),
             Self::YamlNodes => (2_000_000, "YAML values, counting those that aliases repeat"),

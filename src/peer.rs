@@ -1,6 +1,9 @@
 //! What is known about the other end of a connection.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use rustls::pki_types::CertificateDer;
 
 /// The two ends of a connection, as the socket reports them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,11 +53,27 @@ pub(crate) struct Principal {
     /// The URI SANs, else the DNS SANs, else the subject, else the empty string (A41).
     pub(crate) names: Vec<String>,
     pub(crate) spiffe_id: Option<String>,
+    pub(crate) certificate: Option<Box<ClientCertificate>>,
+}
+
+/// A verified certificate, as `x-forwarded-client-cert` describes it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct ClientCertificate {
+    /// The leaf is first.
+    pub(crate) chain: Arc<Vec<CertificateDer<'static>>>,
+    pub(crate) sha256: Vec<u8>,
+    /// In the form of RFC 2253, as is the issuer.
+    pub(crate) subject: String,
+    pub(crate) issuer: String,
+    pub(crate) uris: Vec<String>,
+    pub(crate) dns_names: Vec<String>,
+    /// The URIs in the server's own certificate.
+    pub(crate) presented_to: Arc<[String]>,
 }
 
 impl Principal {
     /// A TLS peer that sent no certificate.
     pub(crate) fn anonymous() -> Self {
-        Self { names: vec![String::new()], spiffe_id: None }
+        Self { names: vec![String::new()], spiffe_id: None, certificate: None }
     }
 }

@@ -1,5 +1,10 @@
 //! Work on other threads, which logs where its creator does.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::mpsc;
+
+use tokio::runtime::{Handle, RuntimeFlavor};
+use tokio::sync::oneshot;
 use tracing::dispatcher::{self, Dispatch};
 use tracing::subscriber::NoSubscriber;
 
@@ -8,13 +13,33 @@ pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> std::io:
     std::thread::Builder::new().name(name.into()).spawn(logging_here(run)).map(drop)
 }
 
-/// Runs slow work off the runtime's workers. A panic in it is the caller's.
+/// Runs slow work on a thread of its own. A panic in it is the caller's.
+///
+/// The runtime's blocking pool will not do: the application can fill it, and would hold back an update.
 pub(crate) async fn off_worker<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(logging_here(work)).await.map_err(tokio::task::JoinError::try_into_panic) {
+    let (give_work, given_work) = mpsc::channel();
+    let (finished, outcome) = oneshot::channel();
+    let (running, stopped) = mpsc::channel::<()>();
+    let runtime = Handle::current();
+    // The thread gets its work only once it exists, so that a failure to start it loses nothing.
+    let started = spawn("xds-update", move || {
+        let _context = runtime.enter();
+        if let Ok(work) = given_work.recv() {
+            let _ = finished.send(catch_unwind(AssertUnwindSafe(work)));
+        }
+        drop(running);
+    });
+    if started.is_err() {
+        return work();
+    }
+    let _ = give_work.send(work);
+    // A paused clock, which only this kind of runtime can have, jumps ahead unless a blocking task is running.
+    if Handle::current().runtime_flavor() == RuntimeFlavor::CurrentThread {
+        tokio::task::spawn_blocking(move || stopped.recv());
+    }
+    match outcome.await.expect("the thread reports every outcome") {
         Ok(done) => done,
-        Err(Ok(panic)) => std::panic::resume_unwind(panic),
-        // The runtime is shutting down.
-        Err(Err(_)) => std::future::pending().await,
+        Err(panic) => resume_unwind(panic),
     }
 }
 

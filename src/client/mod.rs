@@ -24,6 +24,13 @@ pub trait XdsClient: Send + Sync + 'static {
     /// Subscribes to a route configuration, until the watch is dropped.
     fn watch_routes(&self, name: &str) -> Watch<RouteConfiguration>;
 
+    /// Subscribes to several route configurations, and gives their watches in the same order.
+    ///
+    /// A Listener can name thousands. Override this if the source can ask for them together.
+    fn watch_many_routes(&self, names: &[&str]) -> Vec<Watch<RouteConfiguration>> {
+        names.iter().map(|name| self.watch_routes(name)).collect()
+    }
+
     /// This node's id, for error messages.
     fn node_id(&self) -> Option<String> {
         None
@@ -47,6 +54,10 @@ impl<C: XdsClient + ?Sized> XdsClient for Arc<C> {
 
     fn watch_routes(&self, name: &str) -> Watch<RouteConfiguration> {
         C::watch_routes(self, name)
+    }
+
+    fn watch_many_routes(&self, names: &[&str]) -> Vec<Watch<RouteConfiguration>> {
+        C::watch_many_routes(self, names)
     }
 
     fn node_id(&self) -> Option<String> {

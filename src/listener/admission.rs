@@ -9,14 +9,16 @@ use arc_swap::ArcSwap;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
 use tokio_rustls::TlsAcceptor;
+use tonic::transport::server::Connected;
 
 use super::connection::{Io, Registration};
+use super::info::Secured;
 use super::read_ahead::Socket;
 use super::shared::Slot;
 use super::stats::Refusal;
 use super::tracked::Tracked;
 use super::{Connection, Phase, Shared, StreamOptions, inspect};
-use crate::peer::{Addresses, Hello, Principal};
+use crate::peer::{Addresses, Hello};
 use crate::resource::Inspection;
 use crate::throttle::throttled;
 use crate::tls::{self, Transport};
@@ -44,8 +46,13 @@ impl Terms {
 pub(crate) struct Admitted {
     socket: Socket,
     stage: Stage,
-    handshaking: Slot,
-    deadline: Instant,
+    handshake: Handshake,
+}
+
+/// A connection's place among those that are still opening, and the time that it has for that.
+pub(crate) struct Handshake {
+    pub(crate) deadline: Instant,
+    _place: Slot,
 }
 
 enum Stage {
@@ -86,7 +93,7 @@ impl Admitted {
             }
         };
         let deadline = retry::after(Instant::now(), shared.options.handshake_timeout);
-        Some(Self { socket: Socket::new(stream), stage, handshaking, deadline })
+        Some(Self { socket: Socket::new(stream), stage, handshake: Handshake { deadline, _place: handshaking } })
     }
 
     pub(super) fn needs_handshake(&self) -> bool {
@@ -94,8 +101,10 @@ impl Admitted {
     }
 
     /// `None` if the connection was closed, which has been counted and logged.
-    pub(crate) async fn establish(self) -> Option<Connection> {
-        let Self { mut socket, stage, handshaking, deadline } = self;
+    /// The owner may keep the handshake open for the first bytes of its own protocol.
+    pub(crate) async fn establish(self) -> Option<(Connection, Handshake)> {
+        let Self { mut socket, stage, handshake } = self;
+        let deadline = handshake.deadline;
         // The slow paths are boxed, or every connection would allocate room for them.
         let (registration, transport) = match stage {
             Stage::Matched(registration, transport) => (registration, transport),
@@ -103,11 +112,11 @@ impl Admitted {
                 Box::pin(unmatched.inspect(&mut socket, addresses, inspection, deadline)).await?
             }
         };
-        let (io, principal) = match transport {
+        let (io, secured) = match transport {
             Transport::Plaintext => (Io::Plain(socket), None),
             transport => Box::pin(secure(socket, transport, &registration.tracked, deadline)).await?,
         };
-        Some(Connection::new(io, principal, registration, handshaking, deadline))
+        Some((Connection::new(io, secured, registration), handshake))
     }
 }
 
@@ -183,33 +192,29 @@ async fn secure(
     transport: Transport,
     tracked: &Tracked,
     deadline: Instant,
-) -> Option<(Io, Option<Principal>)> {
+) -> Option<(Io, Option<Secured>)> {
     let mut awaited = "the certificate provider, which has no certificate or no roots yet";
     let handshake = async {
-        let config = match transport {
+        let server = match transport {
             Transport::Plaintext => return Ok((Io::Plain(socket), None)),
-            Transport::Own(config) => config,
+            Transport::Own(server) => server,
             Transport::Xds(tls) => tls.server_config().await.map_err(io::Error::other)?,
         };
         awaited = "the peer's TLS handshake";
-        let stream = TlsAcceptor::from(config).accept(socket).await?;
-        let principal = match stream.get_ref().1.peer_certificates() {
-            Some([leaf, ..]) => tls::principal_of(leaf).map_err(io::Error::other)?,
-            _ => Principal::anonymous(),
-        };
-        Ok((Io::Tls(Box::new(stream)), Some(principal)))
+        let stream = TlsAcceptor::from(server.config.clone()).accept(socket).await?;
+        let info = Box::new(stream.connect_info());
+        let principal = tls::principal_of(info.peer_certs().unwrap_or_default(), &server).map_err(io::Error::other)?;
+        Ok((Io::Tls(Box::new(stream)), Some(Secured { principal, info })))
     };
     let outcome = tokio::select! {
         biased;
         outcome = timeout_at(deadline, handshake) => outcome,
-        () = tracked.drain.wait_until(|drain| drain.phase() >= Phase::Refusing) => return None,
+        () = tracked.drain.reached(Phase::Refusing) => return None,
     };
-    let failed =
-        |error: &io::Error| tracked.shared.handshake_failed(tracked.addresses.remote, Some(&tracked.chain_name), error);
-    outcome.unwrap_or_else(|_| Err(timed_out(awaited))).inspect_err(failed).ok()
+    outcome.unwrap_or_else(|_| Err(timed_out(awaited))).inspect_err(|error| tracked.handshake_failed(error)).ok()
 }
 
-pub(super) fn timed_out(awaited: &str) -> io::Error {
+pub(crate) fn timed_out(awaited: &str) -> io::Error {
     io::Error::new(io::ErrorKind::TimedOut, format!("timed out waiting for {awaited}"))
 }
 

@@ -148,9 +148,10 @@ impl ListenerBuilder {
         self
     }
 
-    /// Sends TCP keepalive probes on accepted sockets that have been idle this long. Default: none.
+    /// Sends TCP keepalive probes on accepted sockets that have been idle this long, or never.
+    /// Default: after 15 seconds and then every 15 seconds, as in grpc-go.
     pub fn tcp_keepalive(mut self, idle: impl Into<Option<Duration>>) -> Self {
-        self.stream_options.keepalive = idle.into();
+        self.stream_options.keepalive = idle.into().into();
         self
     }
 

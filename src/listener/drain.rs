@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::time::Duration;
 
 use atomic_waker::AtomicWaker;
@@ -40,12 +40,6 @@ pub(crate) struct Drain {
     /// Woken at each change. A connection's halves may be polled from two tasks.
     pub(crate) reader: AtomicWaker,
     pub(super) writer: AtomicWaker,
-    /// RPCs that are running, and response data that has not been written.
-    pub(crate) work: AtomicUsize,
-    /// Whether the last write had to wait.
-    pub(crate) is_write_blocked: AtomicBool,
-    /// Whether a flush may leave the first output unsent, because the connection's task will poll again.
-    pub(crate) is_corked: AtomicBool,
     plan: Mutex<Option<Box<Plan>>>,
 }
 
@@ -107,6 +101,10 @@ impl Drain {
 
     pub(super) fn is_announced(&self) -> bool {
         self.announced.load(SeqCst) || self.phase() == Phase::Closed
+    }
+
+    pub(crate) async fn reached(&self, phase: Phase) {
+        self.wait_until(|drain| drain.phase() >= phase).await;
     }
 
     pub(super) async fn wait_until(&self, test: impl Fn(&Self) -> bool) {

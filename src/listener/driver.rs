@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tokio::task::{AbortHandle, JoinSet};
+use tokio::task::{AbortHandle, JoinError, JoinSet};
 use tokio::time::Instant;
 
 use super::Shared;
@@ -17,6 +17,9 @@ use crate::{Error, ErrorKind, Listener, RouteConfiguration, Watch, WatchState, X
 
 const MAX_WARNINGS_PER_UPDATE: usize = 20;
 
+/// A name, its watch, and whether the watch still has a sender.
+type RouteChange = (Arc<str>, Watch<RouteConfiguration>, bool);
+
 pub(super) struct Driver {
     shared: Arc<Shared>,
     client: Box<dyn XdsClient>,
@@ -26,7 +29,7 @@ pub(super) struct Driver {
     listener: Option<Watch<Listener>>,
     ambient_error: Option<Error>,
     /// Each task waits for one change, and hands its watch back.
-    route_changes: JoinSet<(Arc<str>, Watch<RouteConfiguration>, bool)>,
+    route_changes: JoinSet<RouteChange>,
     route_watches: HashMap<Arc<str>, AbortHandle>,
     in_force: Option<Arc<Config>>,
     had_warnings: bool,
@@ -54,16 +57,7 @@ impl Driver {
             tokio::select! {
                 biased;
                 Some(state) = next_listener => self.handle_listener(state),
-                Some(first) = self.route_changes.join_next_with_id() => {
-                    // One response can bring thousands, and they are put in force together.
-                    let mut next = Some(first);
-                    while let Some(changed) = next {
-                        if let Ok((task, (name, watch, is_open))) = changed {
-                            self.handle_routes(task, name, watch, is_open);
-                        }
-                        next = self.route_changes.try_join_next_with_id();
-                    }
-                }
+                Some(change) = self.route_changes.join_next_with_id() => self.handle_routes(change),
                 () = retry::until(self.machine.deadline()) => {}
                 () = retry::until(self.shared.reporter.log_owed_at()) => self.shared.reporter.log_status(),
                 // Nobody may be calling `accept` yet, and clients must not hang in the backlog.
@@ -73,7 +67,14 @@ impl Driver {
                     continue;
                 }
             }
+            // Whatever woke it: a Listener that keeps coming must not hold these back. One response can
+            // bring thousands, and they are put in force together.
+            while let Some(change) = self.route_changes.try_join_next_with_id() {
+                self.handle_routes(change);
+            }
             self.settle().await;
+            // A watch that is always ready would keep the tasks of the route watches from running.
+            tokio::task::yield_now().await;
         }
     }
 
@@ -86,13 +87,8 @@ impl Driver {
         self.machine.handle_listener(state, Instant::now());
     }
 
-    fn handle_routes(
-        &mut self,
-        task: tokio::task::Id,
-        name: Arc<str>,
-        watch: Watch<RouteConfiguration>,
-        is_open: bool,
-    ) {
+    fn handle_routes(&mut self, change: Result<(tokio::task::Id, RouteChange), JoinError>) {
+        let Ok((task, (name, watch, is_open))) = change else { return };
         // A task can finish just before it is cancelled.
         if self.route_watches.get(&name).is_none_or(|current| current.id() != task) {
             return;
@@ -118,9 +114,12 @@ impl Driver {
         let outcome = self.machine.poll_outcome(Instant::now());
         // New watches start before old ones are cancelled, so that the stream stays open.
         let new = self.machine.wanted_routes().filter(|name| !self.route_watches.contains_key(*name));
-        for name in new.cloned().collect::<Vec<_>>() {
-            let watch = self.client.watch_routes(&name);
-            self.await_change(name, watch);
+        let new: Vec<_> = new.cloned().collect();
+        if !new.is_empty() {
+            let watches = self.client.watch_many_routes(&new.iter().map(AsRef::as_ref).collect::<Vec<_>>());
+            for (name, watch) in new.into_iter().zip(watches) {
+                self.await_change(name, watch);
+            }
         }
         self.route_watches.extract_if(|name, _| !self.machine.wants_routes(name)).for_each(|(_, task)| task.abort());
 

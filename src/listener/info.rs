@@ -32,12 +32,15 @@ struct Facts {
     certificates: Option<Arc<Vec<rustls::pki_types::CertificateDer<'static>>>>,
 }
 
+/// What a TLS handshake has found.
+pub(super) struct Secured {
+    pub(super) principal: Principal,
+    pub(super) info: Box<TlsConnectInfo<TcpConnectInfo>>,
+}
+
 impl ConnectionInfo {
-    pub(super) fn new(
-        tracked: Arc<Tracked>,
-        principal: Option<Principal>,
-        tls: Option<Box<TlsConnectInfo<TcpConnectInfo>>>,
-    ) -> Self {
+    pub(super) fn new(tracked: Arc<Tracked>, secured: Option<Secured>) -> Self {
+        let (principal, tls) = secured.map(|secured| (secured.principal, secured.info)).unzip();
         let server_name = tracked.hello().and_then(|hello| hello.server_name.clone()).unwrap_or_default();
         let caller = Caller::new(Peer { addresses: tracked.addresses, server_name, principal });
         let certificates = tls.as_deref().and_then(TlsConnectInfo::peer_certs);

@@ -32,7 +32,7 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 use self::accept::Acceptor;
-pub(crate) use self::admission::{Admitted, Terms};
+pub(crate) use self::admission::{Admitted, Handshake, Terms, timed_out};
 pub use self::builder::ListenerBuilder;
 pub use self::connection::Connection;
 pub(crate) use self::drain::{Drain, Phase};
@@ -103,9 +103,11 @@ impl XdsListener {
                 }
                 accepted = self.acceptor.accept(&self.shared) => {
                     match Admitted::new(accepted?, &self.shared, &self.terms, &self.stream_options) {
-                        Some(admitted) if admitted.needs_handshake() => _ = self.handshakes.spawn(admitted.establish()),
+                        Some(admitted) if admitted.needs_handshake() => {
+                            self.handshakes.spawn(async { Some(admitted.establish().await?.0) });
+                        }
                         // With no handshake this is ready at once, so it cannot be cancelled halfway.
-                        Some(admitted) => if let Some(connection) = admitted.establish().await {
+                        Some(admitted) => if let Some((connection, _)) = admitted.establish().await {
                             return Ok(connection);
                         },
                         None => {}

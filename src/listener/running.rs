@@ -5,14 +5,14 @@ use std::task::Context;
 
 use atomic_waker::AtomicWaker;
 use foldhash::HashMap;
-use http::{HeaderMap, Method, Uri};
+use http::request::Parts;
 use parking_lot::Mutex;
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
 use super::ConnectionInfo;
 use super::tracked::Tracked;
-use crate::policy::{Rejection, Request};
+use crate::policy::{Head, Protocol, Rejection};
 use crate::retry;
 
 /// By the address of the value. Empty unless policy changes in place.
@@ -21,7 +21,9 @@ pub(super) struct RunningRpcs(Mutex<HashMap<usize, Weak<RunningRpc>>>);
 
 pub(crate) struct RunningRpc {
     pub(crate) connection: ConnectionInfo,
-    head: (Method, Uri, HeaderMap),
+    /// As the caller sent it, since a new policy may settle it in another way.
+    pub(crate) head: Parts,
+    pub(crate) protocol: Protocol,
     seed: u64,
     /// Runs while the policy in force would refuse the RPC.
     countdown: Mutex<Option<AbortHandle>>,
@@ -38,11 +40,12 @@ pub(crate) enum Side {
 
 impl RunningRpc {
     /// Call this before the RPC is first judged, so that no change can fall between the two.
-    pub(crate) fn register<B>(connection: &ConnectionInfo, request: &http::Request<B>, seed: u64) -> Arc<Self> {
+    pub(crate) fn register(connection: &ConnectionInfo, head: &Head<'_>) -> Arc<Self> {
         let rpc = Arc::new(Self {
             connection: connection.clone(),
-            head: (request.method().clone(), request.uri().clone(), request.headers().clone()),
-            seed,
+            head: copy_of(head.parts),
+            protocol: head.protocol,
+            seed: head.seed,
             countdown: Mutex::new(None),
             revoked: OnceLock::new(),
             wakers: Default::default(),
@@ -54,8 +57,21 @@ impl RunningRpc {
     /// Why the RPC must end now. If it need not, the task is woken when that changes.
     pub(crate) fn poll_revoked(&self, side: Side, cx: &Context<'_>) -> Option<Rejection> {
         self.wakers[side as usize].register(cx.waker());
+        self.revocation()
+    }
+
+    pub(crate) fn revocation(&self) -> Option<Rejection> {
         self.revoked.get().copied()
     }
+}
+
+/// Without the extensions, which policy does not read.
+fn copy_of(head: &Parts) -> Parts {
+    let (mut copy, ()) = http::Request::new(()).into_parts();
+    copy.method = head.method.clone();
+    copy.uri = head.uri.clone();
+    copy.headers = head.headers.clone();
+    copy
 }
 
 impl Drop for RunningRpc {
@@ -72,9 +88,14 @@ impl RunningRpcs {
         let policy = connection.policy.load();
         let deadline = retry::after(Instant::now(), connection.shared.options.drain_grace);
         for rpc in running {
-            let (method, uri, headers) = &rpc.head;
-            let decision =
-                policy.decide(&Request::new(method, uri, headers, rpc.seed), rpc.connection.caller(), &mut ());
+            let caller = rpc.connection.caller();
+            let head = Head { parts: &mut copy_of(&rpc.head), protocol: rpc.protocol, seed: rpc.seed };
+            let settled = head.settle(&policy.settings.head, caller);
+            // It is too late to send the caller elsewhere.
+            let decision = match settled {
+                Err(Rejection::Redirect) => Err(Rejection::NoRoute),
+                settled => settled.and_then(|request| policy.decide(&request, caller, &mut ())),
+            };
             let mut countdown = rpc.countdown.lock();
             match decision {
                 Ok(()) => _ = countdown.take().inspect(|countdown| countdown.abort()),

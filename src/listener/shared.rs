@@ -44,6 +44,7 @@ pub(crate) struct Logs {
     pub(super) handshake: Throttle,
     pub(super) ignored_tls: Throttle,
     pub(crate) rpc: Throttle,
+    pub(crate) malformed: Throttle,
     pub(crate) denial: Throttle,
     pub(crate) shadow: Throttle,
 }

@@ -1,27 +1,26 @@
-//! Random histories through the client's and the listener's state machines, against a model of the
+//! Random histories through the client's state machine and the listener's driver, against a model of the
 //! gRFCs. Connections are registered and updated by the real code, but have no sockets.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use parking_lot::Mutex;
 use serde_json::json;
 
 use super::admission::Unmatched;
 use super::connection::Registration;
-use super::machine::{Machine, Outcome};
-use super::status::Reporter;
-use super::{Mode, Phase, Shared, Terms, XdsListener};
+use super::{BindOptions, Mode, Phase, Terms, XdsListener};
 use crate::client::ads::simulated::{Simulated, Watched, server};
 use crate::peer::Addresses;
 use crate::testing::{ChainSpec, ListenerSpec, RoutesSpec};
-use crate::{Credentials, Listener, Resource, RouteConfiguration};
+use crate::{Credentials, Error, Listener, Resource, RouteConfiguration, Watch, WatchSender, XdsClient};
 
 const LISTENER: &str = "listener";
 const ROUTES: [&str; 2] = ["r0", "r1"];
-const BOUND: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 1);
+const WARMING_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A valid resource. Its number is the name of its chain, or of its virtual host.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,6 +38,7 @@ enum Event {
     Invalid(usize, &'static str),
     Deletion(usize),
     TimersExpire,
+    WarmingExpires,
 }
 
 /// The rules, stated as plainly as they can be.
@@ -81,6 +81,10 @@ impl Model {
             Event::Connect(link) => self.streams[link] = Some(false),
             Event::Disconnect(link) => self.is_down[link] |= self.streams[link].take() != Some(true),
             Event::Valid(_, name, version) => _ = self.cache.insert(name, (Some(version), false)),
+            // The Listener that was waiting becomes active, and its routes count as failed.
+            Event::WarmingExpires => {
+                self.resolved.extend(self.pending.and_then(|it| it.routes).map(|name| (name, None)))
+            }
             Event::TimersExpire if self.streams == [None; 2] => {}
             Event::TimersExpire => self.cache.values_mut().for_each(|entry| entry.1 |= entry.0.is_none()),
         }
@@ -131,7 +135,8 @@ impl Model {
         let (link, name) = (rng.usize(..=self.current), *rng.choice(self.cache.keys()).unwrap());
         let routes = (name == LISTENER && rng.u32(..4) > 0).then(|| ROUTES[rng.usize(..2)]);
         match (self.streams[link], rng.u32(..20)) {
-            (_, 0..2) => Event::TimersExpire,
+            (_, 0) => Event::TimersExpire,
+            (_, 1) => Event::WarmingExpires,
             (Some(_), 2..6) | (None, 2..10) => Event::Disconnect(link),
             (None, _) => Event::Connect(link),
             (Some(_), 6..8) => Event::Invalid(link, name),
@@ -141,67 +146,91 @@ impl Model {
     }
 }
 
-/// The product, with the driver's part played by `settle`.
+/// The ADS state machine as the listener's client.
+#[derive(Clone)]
+struct SimulatedClient(Arc<Mutex<Simulated>>);
+
+/// Cancels a watch when dropped.
+struct Subscription<T>(SimulatedClient, Option<Watched<T>>);
+
+impl<T> Drop for Subscription<T> {
+    fn drop(&mut self) {
+        self.0.0.lock().unwatch(self.1.take().unwrap());
+    }
+}
+
+impl SimulatedClient {
+    fn hand_out<T: Clone + Send + Sync + 'static>(&self, mut watched: Watched<T>) -> Watch<T> {
+        let watch = std::mem::replace(&mut watched.watch, WatchSender::new().subscribe());
+        watch.holding(Subscription(self.clone(), Some(watched)))
+    }
+}
+
+impl XdsClient for SimulatedClient {
+    fn listener_name(&self, _: SocketAddr) -> Result<String, Error> {
+        Ok(LISTENER.into())
+    }
+
+    fn watch_listener(&self, name: &str) -> Watch<Listener> {
+        self.hand_out(self.0.lock().watch_listener(name))
+    }
+
+    fn watch_routes(&self, name: &str) -> Watch<RouteConfiguration> {
+        self.hand_out(self.0.lock().watch_routes(name))
+    }
+}
+
+/// The product: a listener and its driver, on a paused clock.
 struct System {
-    client: Simulated,
-    machine: Machine,
-    shared: Arc<Shared>,
-    listener: Watched<Listener>,
-    routes: BTreeMap<Arc<str>, Watched<RouteConfiguration>>,
-    mode: Mode,
+    client: SimulatedClient,
+    listener: XdsListener,
 }
 
 impl System {
     fn new(features: &[&str]) -> Self {
-        let mut client = Simulated::new(&json!({"xds_servers": [server("a", features), server("b", features)]}), false);
-        let (options, reporter) = (XdsListener::builder().options, Reporter::new(BOUND, None).unwrap());
-        let shared = Arc::new(Shared::new(BOUND, None, options, reporter, tokio::runtime::Handle::current()));
-        let (listener, machine) = (client.watch_listener(LISTENER), Machine::new(BOUND, Duration::MAX));
-        Self { client, machine, shared, listener, routes: BTreeMap::new(), mode: Mode::Starting }
+        let client = Simulated::new(&json!({"xds_servers": [server("a", features), server("b", features)]}), false);
+        let client = SimulatedClient(Arc::new(Mutex::new(client)));
+        let socket = BindOptions::new().bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+        let builder = XdsListener::builder().warming_timeout(WARMING_TIMEOUT).drain_grace(Duration::MAX);
+        Self { listener: builder.build(socket, client.clone()).unwrap(), client }
     }
 
-    fn apply(&mut self, event: Event) {
-        let listener = ListenerSpec::new(BOUND).name(LISTENER);
+    async fn apply(&self, event: Event) {
+        self.feed(event);
+        if let Event::WarmingExpires = event {
+            tokio::time::advance(WARMING_TIMEOUT).await;
+        }
+        // The clock moves on only once the driver has nothing left to do.
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        let mut client = self.client.0.lock();
+        for link in client.links() {
+            client.requests(link);
+        }
+    }
+
+    fn feed(&self, event: Event) {
+        let mut client = self.client.0.lock();
+        let bound = self.listener.local_addr();
+        let listener = ListenerSpec::new(bound).name(LISTENER);
         let mut respond =
-            |link, resource: Resource| self.client.respond(link, resource.type_url(), std::slice::from_ref(&resource));
+            |link, resource: Resource| client.respond(link, resource.type_url(), std::slice::from_ref(&resource));
         match event {
             Event::Valid(link, LISTENER, Version { number, routes, is_misaddressed }) => {
                 let chain = routes.into_iter().fold(ChainSpec::new(&number.to_string()), ChainSpec::rds);
-                respond(
-                    link,
-                    listener.address((BOUND.ip(), 1 + u16::from(is_misaddressed)).into()).chain(chain).into(),
-                );
+                let address = if is_misaddressed { (bound.ip(), 1).into() } else { bound };
+                respond(link, listener.address(address).chain(chain).into());
             }
             Event::Valid(link, name, version) => {
                 respond(link, RoutesSpec::new(name).host(&version.number.to_string(), []).into())
             }
             Event::Invalid(link, LISTENER) => respond(link, listener.into()),
             Event::Invalid(link, name) => respond(link, RoutesSpec::new(name).host("", []).into()),
-            Event::Deletion(link) => self.client.respond(link, Resource::LISTENER, &[]),
-            Event::Connect(link) => self.client.connect(link),
-            Event::Disconnect(link) => _ = self.client.disconnect(link),
-            Event::TimersExpire => self.client.advance(16.0),
+            Event::Deletion(link) => client.respond(link, Resource::LISTENER, &[]),
+            Event::Connect(link) => client.connect(link),
+            Event::Disconnect(link) => _ = client.disconnect(link),
+            Event::TimersExpire => client.advance(16.0),
+            Event::WarmingExpires => {}
         }
-        (0..3).for_each(|_| self.settle());
-    }
-
-    fn settle(&mut self) {
-        self.machine.handle_listener(self.listener.watch.state(), self.client.now);
-        self.routes.iter().for_each(|(name, watched)| self.machine.handle_routes(name, watched.watch.state()));
-        let config;
-        (self.mode, config) = match self.machine.poll_outcome(self.client.now) {
-            Outcome::Starting => (Mode::Starting, None),
-            Outcome::NotServing(_) => (Mode::NotServing, None),
-            Outcome::Serving(config) => (Mode::Serving, Some(Arc::new(config))),
-        };
-        self.shared.activate(config.as_ref());
-        for name in self.machine.wanted_routes() {
-            self.routes.entry(name.clone()).or_insert_with(|| self.client.watch_routes(name));
-        }
-        self.routes
-            .extract_if(.., |name, _| !self.machine.wants_routes(name))
-            .for_each(|(_, watched)| self.client.unwatch(watched));
-        self.client.links().into_iter().for_each(|link| _ = self.client.requests(link));
     }
 
     fn connect(&self) -> Option<Registration> {
@@ -210,8 +239,15 @@ impl System {
             enforces_filters: true,
             is_xds_server: true,
         });
-        let unmatched = Unmatched { shared: self.shared.clone(), terms, open: self.shared.open.take()? };
-        Some(unmatched.choose_chain(Addresses { local: BOUND, remote: BOUND }, None)?.0)
+        let (shared, bound) = (&self.listener.shared, self.listener.local_addr());
+        let unmatched = Unmatched { shared: shared.clone(), terms, open: shared.open.take()? };
+        Some(unmatched.choose_chain(Addresses { local: bound, remote: bound }, None)?.0)
+    }
+
+    /// The links in use, and the names that are cached.
+    fn client_state(&self) -> (Vec<usize>, Vec<String>) {
+        let client = self.client.0.lock();
+        (client.links(), client.entries())
     }
 }
 
@@ -230,16 +266,17 @@ async fn run(histories: u64) {
         let cache = BTreeMap::from([(LISTENER, (None, false))]);
         let mut model =
             Model { drops_invalid, drops_deleted: drops_invalid || features.is_empty(), cache, ..Model::default() };
-        let (mut system, mut history) = (System::new(&features), Vec::new());
+        let (system, mut history) = (System::new(&features), Vec::new());
         let (mut connections, mut ever_active) = (Vec::new(), BTreeSet::new());
         for number in 0..rng.u32(1..60) {
             let event = model.random_event(rng, number);
             history.push(event);
             model.apply(event);
-            system.apply(event);
+            system.apply(event).await;
             let newest = system.connect();
-            let actual =
-                (system.mode, newest.as_ref().map(served_by), system.client.links().len() - 1, system.client.entries());
+            let (links, entries) = system.client_state();
+            let mode = system.listener.handle().status().mode();
+            let actual = (mode, newest.as_ref().map(served_by), links.len() - 1, entries);
             let expected =
                 (model.mode(), model.serving(), model.current, model.cache.keys().map(ToString::to_string).collect());
             assert_eq!(actual, expected, "seed {seed}, {features:?}: {history:?}");
@@ -257,33 +294,27 @@ async fn run(histories: u64) {
             *seen.entry((model.mode().to_string(), model.current, model.pending.is_some())).or_default() += 1;
         }
 
-        system.shared.close(None, None);
-        system.settle();
-        assert!(
-            system.connect().is_none() && connections.iter().all(|open| open.tracked.drain.phase() > Phase::Open),
-            "seed {seed}"
-        );
-        system.routes.into_values().for_each(|watched| system.client.unwatch(watched));
-        system.client.unwatch(system.listener);
+        let shared = system.listener.shared.clone();
+        shared.close(None, None);
+        assert!(system.connect().is_none(), "seed {seed}");
+        assert!(connections.iter().all(|open| open.tracked.drain.phase() > Phase::Open), "seed {seed}");
+        system.listener.close().await;
         drop(connections);
-        assert_eq!(
-            (system.client.links(), system.client.entries(), system.shared.connections().len()),
-            (vec![], vec![], 0),
-            "seed {seed}"
-        );
-        // Lets the runtime drop the timers of the drains.
-        tokio::task::yield_now().await;
+        // Lets the runtime drop the route watches and the timers of the drains.
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        let client = system.client.0.lock();
+        assert_eq!((client.links(), client.entries(), shared.connections().len()), (vec![], vec![], 0), "seed {seed}");
     }
     // Every mode, on either server, with and without a pending Listener.
     assert_eq!(seen.len(), 12, "{seen:?}");
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_thousand_histories() {
     run(1000).await;
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 #[ignore = "takes a minute or two; .ci/run includes it"]
 async fn twenty_thousand_histories() {
     run(20_000).await;

@@ -81,9 +81,27 @@ impl Default for BindOptions {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct StreamOptions {
     pub(crate) nodelay: Option<bool>,
-    pub(crate) keepalive: Option<Duration>,
+    pub(crate) keepalive: Keepalive,
     pub(crate) keepalive_interval: Option<Duration>,
     pub(crate) keepalive_retries: Option<u32>,
+}
+
+/// When TCP keepalive probes begin.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Keepalive {
+    #[default]
+    Unset,
+    Never,
+    After(Duration),
+}
+
+/// Both the idle time and the interval of a Go listener, and so of grpc-go.
+const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(15);
+
+impl From<Option<Duration>> for Keepalive {
+    fn from(idle: Option<Duration>) -> Self {
+        idle.map_or(Self::Never, Self::After)
+    }
 }
 
 impl StreamOptions {
@@ -91,7 +109,10 @@ impl StreamOptions {
     pub(crate) fn or(&self, other: &Self) -> Self {
         Self {
             nodelay: self.nodelay.or(other.nodelay),
-            keepalive: self.keepalive.or(other.keepalive),
+            keepalive: match (self.keepalive, other.keepalive) {
+                (Keepalive::Unset, theirs) | (Keepalive::Never, theirs @ Keepalive::After(_)) => theirs,
+                (ours, _) => ours,
+            },
             keepalive_interval: self.keepalive_interval.or(other.keepalive_interval),
             keepalive_retries: self.keepalive_retries.or(other.keepalive_retries),
         }
@@ -99,11 +120,15 @@ impl StreamOptions {
 
     pub(super) fn apply(&self, stream: &TcpStream) -> io::Result<()> {
         stream.set_nodelay(self.nodelay.unwrap_or(true))?;
-        let Some(idle) = self.keepalive else { return Ok(()) };
+        let (idle, interval) = match self.keepalive {
+            Keepalive::Never => return Ok(()),
+            Keepalive::Unset => (DEFAULT_KEEPALIVE, self.keepalive_interval.or(Some(DEFAULT_KEEPALIVE))),
+            Keepalive::After(idle) => (idle, self.keepalive_interval),
+        };
         // Linux counts whole seconds in this range, and anything else would fail every connection.
         let seconds = |time: Duration| time.clamp(Duration::from_secs(1), Duration::from_secs(32_767));
         let mut keepalive = TcpKeepalive::new().with_time(seconds(idle));
-        if let Some(interval) = self.keepalive_interval {
+        if let Some(interval) = interval {
             keepalive = keepalive.with_interval(seconds(interval));
         }
         if let Some(retries) = self.keepalive_retries {

@@ -32,6 +32,8 @@ pub struct ListenerStats {
     pub rpcs_denied: u64,
     /// RPCs that found no usable virtual host or route.
     pub rpcs_unroutable: u64,
+    /// Requests that were refused for their method, content type, path, authority or headers.
+    pub rpcs_malformed: u64,
     /// Running RPCs that were ended by a policy changed in place.
     pub rpcs_revoked: u64,
     /// Denials by policy, and every decision of shadow rules.
@@ -109,6 +111,7 @@ pub(crate) struct Counters {
     pub(super) accept_errors: u64,
     pub(super) rpcs_revoked: u64,
     pub(crate) rpcs_unroutable: u64,
+    pub(crate) rpcs_malformed: u64,
 }
 
 impl Counters {
@@ -190,6 +193,7 @@ impl ListenerStats {
             accept_errors: counters.accept_errors,
             rpcs_denied: counters.rpcs_denied,
             rpcs_unroutable: counters.rpcs_unroutable,
+            rpcs_malformed: counters.rpcs_malformed,
             rpcs_revoked: counters.rpcs_revoked,
             policies: policies.collect(),
             certificate_expiry: BTreeMap::new(),

@@ -50,6 +50,10 @@ impl Tracked {
         phase == Phase::Closed || (phase == Phase::Refusing && self.drains_gracefully.load(Ordering::SeqCst))
     }
 
+    pub(crate) fn handshake_failed(&self, error: &std::io::Error) {
+        self.shared.handshake_failed(self.addresses.remote, Some(&self.chain_name), error);
+    }
+
     fn adopt(&self, policy: Policy) {
         self.policy.store(Arc::new(policy));
         self.running.judge_again(self);

@@ -1,12 +1,13 @@
 //! String and value matchers, shared by routes and RBAC (gRFC A63).
 
+mod caches;
 mod re2;
 mod regex;
 pub(crate) mod uri_template;
 
 use std::ops::Range;
 
-pub(crate) use self::regex::Regex;
+pub(crate) use self::regex::{Regex, RegexPool};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum StringMatcher {

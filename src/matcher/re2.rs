@@ -13,6 +13,10 @@ const UNICODE_CLASS_BYTES: usize = 4 << 10;
 /// may leave no trace in the automaton. This charge stands in for that time.
 const FOLDED_CLASS_BYTES: usize = 64 << 10;
 const WIDE_RANGE: u32 = 0x400;
+/// Putting an operand in a group copies it, and a pattern could ask for that again and again.
+const MAX_REWRAPPED_BYTES: usize = 4 << 10;
+/// An empty class. It is valid inside brackets too.
+const NO_CHARACTER: &str = r"[0&&1]";
 const CATEGORIES: &str =
     "Cc Cf Co L Ll Lm Lo Lt Lu M Mc Me Mn N Nd Nl No P Pc Pd Pe Pf Pi Po Ps S Sc Sk Sm So Z Zl Zp Zs";
 const POSIX_CLASSES: &str = "alnum alpha ascii blank cntrl digit graph lower print punct space upper word xdigit";
@@ -22,21 +26,17 @@ type Result<T> = std::result::Result<T, String>;
 /// Also gives what compiling the classes will cost, in bytes.
 pub(super) fn translate(pattern: &str) -> Result<(String, usize)> {
     let mut parser = Parser { rest: pattern, may_have_posix_class: true, ..Parser::default() };
-    let mut repeatable = false;
+    let mut follows_repetition = false;
     while !parser.rest.is_empty() {
-        repeatable = match parser.repetition()? {
-            Some(_) if !repeatable => return Err("a repetition has nothing to repeat".into()),
-            Some(operator) => {
-                parser.out += &operator;
-                if parser.eat("?") {
-                    parser.out.push('?');
-                }
-                false
-            }
+        let repetition = parser.repetition()?;
+        match &repetition {
+            Some(_) if follows_repetition => return Err("a repetition has nothing to repeat".into()),
+            Some(operator) => parser.repeat(operator)?,
             None => parser.atom()?,
-        };
+        }
+        follows_repetition = repetition.is_some();
     }
-    if parser.open_groups > 0 {
+    if !parser.open_groups.is_empty() {
         return Err("missing )".into());
     }
     Ok((parser.out, parser.cost))
@@ -46,10 +46,29 @@ pub(super) fn translate(pattern: &str) -> Result<(String, usize)> {
 struct Parser<'a> {
     rest: &'a str,
     out: String,
-    open_groups: usize,
-    may_fold_case: bool,
+    /// Where each starts in `out`, and the flags that were in force before it.
+    open_groups: Vec<(usize, Flags)>,
+    /// What a repetition would repeat. A change of flags or an empty quotation leaves it in place.
+    operand: Option<Operand>,
+    flags: Flags,
+    /// The flags that hold at the end of `out`. A change is written only when something follows it.
+    written_flags: Flags,
     may_have_posix_class: bool,
     cost: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Operand {
+    start: usize,
+    is_repeated: bool,
+}
+
+/// The flags that change what matches. `U` changes only which match is preferred.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Flags {
+    folds_case: bool,
+    is_multiline: bool,
+    dot_takes_newline: bool,
 }
 
 impl<'a> Parser<'a> {
@@ -80,67 +99,127 @@ impl<'a> Parser<'a> {
         Ok(Some(format!("{{{bounds}}}")))
     }
 
-    /// Takes anything but a repetition, and says whether one may follow.
-    fn atom(&mut self) -> Result<bool> {
+    fn repeat(&mut self, operator: &str) -> Result<()> {
+        let operand = self.operand.as_mut().ok_or("a repetition has nothing to repeat")?;
+        // As in `a*(?i)+`. Written side by side, the second operator could be read as part of the first.
+        if std::mem::replace(&mut operand.is_repeated, true) {
+            if self.out.len() - operand.start > MAX_REWRAPPED_BYTES {
+                return Err("too many repetitions of a repetition".into());
+            }
+            self.out.insert_str(operand.start, "(?:");
+            self.out.push(')');
+        }
+        self.out += operator;
+        // Laziness changes nothing where the whole value must match.
+        self.eat("?");
+        Ok(())
+    }
+
+    /// Takes anything but a repetition.
+    fn atom(&mut self) -> Result<()> {
         if self.eat(r"\Q") {
             let (quoted, rest) = self.rest.split_once(r"\E").unwrap_or((self.rest, ""));
             self.rest = rest;
-            quoted.chars().for_each(|c| self.literal(c));
-            return Ok(!quoted.is_empty());
+            for c in quoted.chars() {
+                self.begin_operand();
+                self.literal(c);
+            }
+        } else if self.eat("(") {
+            self.group()?;
+        } else if self.eat(")") {
+            let (start, outer_flags) = self.open_groups.pop().ok_or("unexpected )")?;
+            self.out.push(')');
+            self.operand = Some(Operand { start, is_repeated: false });
+            self.flags = outer_flags;
+            self.written_flags = outer_flags;
+        } else if self.eat("|") {
+            self.out.push('|');
+            self.operand = None;
+        } else {
+            self.begin_operand();
+            self.single()?;
         }
+        Ok(())
+    }
+
+    /// Takes an assertion, or what stands for one character.
+    fn single(&mut self) -> Result<()> {
         let assertions = [(r"\A", r"\A"), (r"\z", r"\z"), (r"\b", r"(?-u:\b)"), (r"\B", r"(?-u:\B)")];
         if let Some((_, translated)) = assertions.into_iter().find(|(source, _)| self.eat(source)) {
             self.out += translated;
-            return Ok(true);
+            return Ok(());
         }
         if self.named_class()? {
-            return Ok(true);
+            return Ok(());
         }
         match self.next()? {
-            '(' => return self.group().map(|()| false),
-            '|' => {
-                self.out.push('|');
-                return Ok(false);
-            }
-            ')' => {
-                self.open_groups = self.open_groups.checked_sub(1).ok_or("unexpected )")?;
-                self.out.push(')');
-            }
             '[' => self.bracket_class()?,
             c @ ('.' | '^' | '$') => self.out.push(c),
             '\\' => {
-                let c = self.escape()?;
-                self.literal(c);
+                let code = self.escape()?;
+                self.range(code, code);
             }
             c => self.literal(c),
         }
-        Ok(true)
+        Ok(())
     }
 
+    fn begin_operand(&mut self) {
+        if self.flags != self.written_flags {
+            let Flags { folds_case, is_multiline, dot_takes_newline } = self.flags;
+            for (letter, is_on) in [('i', folds_case), ('m', is_multiline), ('s', dot_takes_newline)] {
+                let _ = write!(self.out, "(?{}{letter})", if is_on { "" } else { "-" });
+            }
+            self.written_flags = self.flags;
+        }
+        self.operand = Some(Operand { start: self.out.len(), is_repeated: false });
+    }
+
+    /// Takes what follows a `(`.
     fn group(&mut self) -> Result<()> {
-        let mut flags = "";
+        let mut inner_flags = self.flags;
         if self.eat("?P<") || self.eat("?<") {
             let name = self.take_until(">").unwrap_or_default();
             if name.is_empty() || !name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_') {
                 return Err("invalid group name, or a look-behind".into());
             }
         } else if self.eat("?") {
-            let length = self.rest.bytes().take_while(|b| b"imsU-".contains(b)).count();
-            (flags, self.rest) = self.rest.split_at(length);
-            self.may_fold_case |= flags.contains('i');
+            inner_flags = self.changed_flags()?;
             if self.eat(")") {
-                if !flags.is_empty() {
-                    let _ = write!(self.out, "(?{flags})");
-                }
+                self.flags = inner_flags;
                 return Ok(());
             }
             if !self.eat(":") {
                 return Err("unsupported flag or group; RE2 has no look-ahead".into());
             }
         }
-        self.open_groups += 1;
-        let _ = write!(self.out, "(?{flags}:");
+        self.begin_operand();
+        self.open_groups.push((self.out.len(), self.flags));
+        self.out += "(?:";
+        self.flags = inner_flags;
+        self.operand = None;
         Ok(())
+    }
+
+    /// Takes letters such as `i-s`. Unlike the `regex` crates, RE2 lets them repeat and cancel.
+    fn changed_flags(&mut self) -> Result<Flags> {
+        let length = self.rest.bytes().take_while(|b| b"imsU-".contains(b)).count();
+        let letters = self.take(length).unwrap_or_default();
+        if letters.ends_with('-') || letters.matches('-').count() > 1 {
+            return Err("misplaced - among flags".into());
+        }
+        let mut flags = self.flags;
+        let mut is_on = true;
+        for letter in letters.chars() {
+            match letter {
+                'i' => flags.folds_case = is_on,
+                'm' => flags.is_multiline = is_on,
+                's' => flags.dot_takes_newline = is_on,
+                '-' => is_on = false,
+                _ => {}
+            }
+        }
+        Ok(flags)
     }
 
     fn bracket_class(&mut self) -> Result<()> {
@@ -154,13 +233,12 @@ impl<'a> Parser<'a> {
             self.charge_folding(is_wide);
             if !self.posix_class()? && !self.named_class()? {
                 let low = self.class_char()?;
-                self.literal(low);
-                if !self.rest.starts_with("-]") && self.eat("-") {
-                    let high = self.class_char()?;
-                    self.charge_folding(u32::from(high).saturating_sub(low.into()) > WIDE_RANGE);
-                    self.out.push('-');
-                    self.literal(high);
+                let high = if !self.rest.starts_with("-]") && self.eat("-") { self.class_char()? } else { low };
+                if high < low {
+                    return Err("a range in a class runs backwards".into());
                 }
+                self.charge_folding(high - low > WIDE_RANGE);
+                self.range(low, high);
             }
             if self.eat("]") {
                 self.out.push(']');
@@ -169,10 +247,10 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn class_char(&mut self) -> Result<char> {
+    fn class_char(&mut self) -> Result<u32> {
         match self.next().map_err(|_| "missing ]")? {
             '\\' => self.escape(),
-            c => Ok(c),
+            c => Ok(c.into()),
         }
     }
 
@@ -222,6 +300,7 @@ impl<'a> Parser<'a> {
         let name = written.strip_prefix('^').unwrap_or(&written);
         let members = match name {
             "Any" => r"\x00-\x{10FFFF}".into(),
+            "Cs" => NO_CHARACTER.into(),
             // RE2 leaves out the unassigned code points.
             "C" => r"\p{Cc}\p{Cf}\p{Co}".into(),
             _ if CATEGORIES.split(' ').any(|known| known == name) => format!(r"\p{{gc={name}}}"),
@@ -235,8 +314,8 @@ impl<'a> Parser<'a> {
         Ok((members, name.len() < written.len()))
     }
 
-    /// Takes the rest of an escape that stands for one character.
-    fn escape(&mut self) -> Result<char> {
+    /// Takes the rest of an escape that stands for one code point, which may be a surrogate.
+    fn escape(&mut self) -> Result<u32> {
         let is_octal = |b: &u8| (b'0'..=b'7').contains(b);
         let octal_digits = self.rest.bytes().take(3).take_while(is_octal).count();
         // A lone digit other than 0 would be a back-reference.
@@ -247,7 +326,7 @@ impl<'a> Parser<'a> {
         } else if self.eat("x") {
             (self.take(2), 16)
         } else {
-            return match self.next()? {
+            let escaped = match self.next()? {
                 'a' => Ok('\x07'),
                 'f' => Ok('\x0c'),
                 'n' => Ok('\n'),
@@ -257,16 +336,32 @@ impl<'a> Parser<'a> {
                 c if c.is_ascii() && !c.is_ascii_alphanumeric() => Ok(c),
                 c => Err(format!(r"unsupported escape \{c}")),
             };
+            return escaped.map(u32::from);
         };
         digits
             .filter(|digits| !digits.starts_with('+'))
             .and_then(|digits| u32::from_str_radix(digits, radix).ok())
-            .and_then(char::from_u32)
+            .filter(|&code| code <= char::MAX.into())
             .ok_or_else(|| "invalid character code".into())
     }
 
     fn charge_folding(&mut self, is_wide: bool) {
-        self.cost += if is_wide && self.may_fold_case { FOLDED_CLASS_BYTES } else { 0 };
+        self.cost += if is_wide && self.flags.folds_case { FOLDED_CLASS_BYTES } else { 0 };
+    }
+
+    /// Writes one code point, or in a class a range. Surrogates are left out: no value has one, and Rust cannot name them.
+    fn range(&mut self, low: u32, high: u32) {
+        let low = char::from_u32(low).unwrap_or('\u{E000}');
+        let high = char::from_u32(high).unwrap_or('\u{D7FF}');
+        if low == high {
+            self.literal(low);
+        } else if low < high {
+            self.literal(low);
+            self.out.push('-');
+            self.literal(high);
+        } else {
+            self.out += NO_CHARACTER;
+        }
     }
 
     fn literal(&mut self, c: char) {

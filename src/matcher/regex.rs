@@ -1,63 +1,103 @@
 //! A compiled regex with RE2's meaning that must match the whole value.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
 
+use foldhash::HashMap;
+use parking_lot::Mutex;
 use regex_automata::meta;
 use regex_automata::nfa::thompson::WhichCaptures;
 use regex_syntax::hir::{HirKind, Literal};
 
-use super::re2;
-use crate::limits::Budget;
+use super::{caches, re2};
+use crate::limits::{Budget, Limit, Limits};
 
-/// The lazy DFA's cache, per regex and thread. A peer chooses the input that fills it.
-const CACHE_BYTES: usize = 128 << 10;
+/// The most that one search may add to a lazy DFA's cache. It is high because a cache that reaches
+/// it is emptied but keeps its memory, which then escapes the count in [`caches`].
+const CACHE_BYTES: usize = 64 << 20;
+/// What the automaton does not count: its own structures.
+const FIXED_BYTES: usize = 4 << 10;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Regex(Arc<Compiled>);
 
 #[derive(Debug)]
 struct Compiled {
+    id: u64,
     source: Box<str>,
     prefix: Box<str>,
     automaton: meta::Regex,
-    class_cost: usize,
+    cost: usize,
+    /// The total of its pool, which it counts towards for as long as it lives.
+    pool_bytes: Arc<AtomicUsize>,
+}
+
+/// The regexes of all the resources that one validator has made, and that are still in use.
+///
+/// A pattern is compiled once. The total is bounded too, since a limit for each resource is none
+/// where there can be any number of resources.
+#[derive(Default)]
+pub(crate) struct RegexPool {
+    by_source: Mutex<HashMap<Box<str>, Weak<Compiled>>>,
+    bytes: Arc<AtomicUsize>,
+}
+
+impl RegexPool {
+    pub(crate) fn get(&self, source: &str) -> Option<Regex> {
+        self.by_source.lock().get(source)?.upgrade().map(Regex)
+    }
+
+    pub(crate) fn compile(&self, source: &str, limits: &Limits) -> Result<Regex, String> {
+        let regex = Regex::new(source, limits.budget(Limit::RegexBytes), self.bytes.clone())?;
+        let mut by_source = self.by_source.lock();
+        // Dead entries go when the map would otherwise grow, and then it is left at most half full.
+        if by_source.len() == by_source.capacity() {
+            by_source.retain(|_, compiled| compiled.strong_count() > 0);
+            let live = by_source.len();
+            by_source.reserve(live);
+        }
+        by_source.insert(source.into(), Arc::downgrade(&regex.0));
+        Ok(regex)
+    }
+
+    /// There is room for twice the limit, because an update is compiled while what it replaces is in force.
+    pub(crate) fn check_room(&self, limits: &Limits) -> Result<(), String> {
+        let limit = limits.budget(Limit::TotalRegexBytes);
+        if self.bytes.load(Ordering::Relaxed) <= limit.max().saturating_mul(2) {
+            return Ok(());
+        }
+        Err(format!("the resources in use and this one would together hold twice the limit of {}", limit.exceeded()))
+    }
 }
 
 impl Regex {
-    pub(crate) fn new(source: &str, mut size: Budget) -> Result<Self, String> {
+    fn new(source: &str, mut size: Budget, pool_bytes: Arc<AtomicUsize>) -> Result<Self, String> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         // The syntax tree takes far more memory than the text, and no limit applies until it is built.
         if source.len() > size.max() / 32 {
             return Err(size.exceeded().to_string());
         }
         let (translated, class_cost) = re2::translate(source)?;
         size.spend(class_cost).map_err(|exceeded| exceeded.to_string())?;
-        let config = meta::Config::new()
-            .nfa_size_limit(Some(size.max()))
-            .hybrid_cache_capacity(CACHE_BYTES)
-            .which_captures(WhichCaptures::Implicit)
-            .onepass(false)
-            .dfa(false);
         let whole = format!(r"\A(?:{translated})\z");
-        match meta::Builder::new().configure(config).build(&whole) {
-            Ok(automaton) => Ok(Self(Arc::new(Compiled {
-                source: source.into(),
-                prefix: literal_start(&whole),
-                automaton,
-                class_cost,
-            }))),
-            Err(error) if error.size_limit().is_some() => Err(size.exceeded().to_string()),
-            Err(error) => {
-                // The lines before the last one draw the translated pattern, which nobody wrote.
-                let text = crate::error::with_sources(&error);
-                Err(text.lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned())
-            }
-        }
+        let automaton = build(&whole, size)?;
+        let cost = automaton.memory_usage() + FIXED_BYTES + class_cost;
+        pool_bytes.fetch_add(cost, Ordering::Relaxed);
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        Ok(Self(Arc::new(Compiled {
+            id,
+            source: source.into(),
+            prefix: literal_start(&whole),
+            automaton,
+            cost,
+            pool_bytes,
+        })))
     }
 
     pub(crate) fn matches(&self, value: &[u8]) -> bool {
         // A stray byte must not defeat `.*` in a DENY rule.
         value.starts_with(self.prefix().as_bytes())
-            && self.0.automaton.is_match(String::from_utf8_lossy(value).as_ref())
+            && caches::is_match(self.0.id, &self.0.automaton, &String::from_utf8_lossy(value))
     }
 
     /// What every value that matches starts with. It may be empty.
@@ -71,10 +111,31 @@ impl Regex {
 
     /// What it counts for against the limits, in bytes.
     pub(crate) fn cost(&self) -> usize {
-        // What the automaton does not count: its own structures and its pool of caches.
-        const FIXED_BYTES: usize = 4 << 10;
-        self.0.automaton.memory_usage() + FIXED_BYTES + self.0.class_cost
+        self.0.cost
     }
+}
+
+impl Drop for Compiled {
+    fn drop(&mut self) {
+        self.pool_bytes.fetch_sub(self.cost, Ordering::Relaxed);
+    }
+}
+
+fn build(pattern: &str, size: Budget) -> Result<meta::Regex, String> {
+    let config = meta::Config::new()
+        .nfa_size_limit(Some(size.max()))
+        .hybrid_cache_capacity(CACHE_BYTES)
+        .which_captures(WhichCaptures::Implicit)
+        .onepass(false)
+        .dfa(false);
+    meta::Builder::new().configure(config).build(pattern).map_err(|error| {
+        if error.size_limit().is_some() {
+            return size.exceeded().to_string();
+        }
+        // The lines before the last one draw the translated pattern, which nobody wrote.
+        let text = crate::error::with_sources(&error);
+        text.lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned()
+    })
 }
 
 /// Only as far as it is ASCII: U+FFFD in a pattern also matches a stray byte.

@@ -151,11 +151,12 @@ fn costs<'a>(needs: &[Need<'a>]) -> impl Fn(&Key<'a>) -> Option<usize> + use<'a>
             *uses.entry(key.0).or_default() += 1;
         });
     }
-    let mut probed: Vec<_> = uses.into_iter().filter(|(probe, _)| *probe.field != HeaderKey::Path).collect();
+    let mut probed: Vec<_> =
+        uses.into_iter().filter(|(probe, _)| !matches!(probe.field, HeaderKey::Path | HeaderKey::Target)).collect();
     probed.sort_unstable_by_key(|(_, uses)| Reverse(*uses));
     probed.truncate(MAX_HEADER_PROBES);
     move |key| match key.0.field {
-        HeaderKey::Path => sharers.get(key).copied(),
+        HeaderKey::Path | HeaderKey::Target => sharers.get(key).copied(),
         // A header has to be found first, so it must do clearly better than the path.
         _ => sharers.get(key).map(|count| count + FEW).filter(|_| probed.iter().any(|(probe, _)| *probe == key.0)),
     }

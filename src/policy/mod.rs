@@ -2,8 +2,11 @@
 
 mod audit;
 mod bits;
+mod head;
 mod index;
+mod query;
 mod rbac;
+mod rejection;
 mod request;
 mod routes;
 mod rule;
@@ -12,9 +15,15 @@ use std::sync::Arc;
 
 pub(crate) use self::audit::{Audit, StdoutLogger};
 pub use self::audit::{AuditEvent, AuditLogger};
+pub(crate) use self::head::{
+    AuthorityRules, CertificateDetails, ClientCertRule, EscapedSlashes, Head, HeadRules, PathRules, Protocol,
+    StripPort, Underscores, with_path,
+};
+pub(crate) use self::query::{QueryMatcher, QueryTest};
 pub(crate) use self::rbac::{Caller, Rbac, RbacFilter, RbacPolicy};
+pub(crate) use self::rejection::Rejection;
 pub(crate) use self::request::{HeaderKey, HeaderMatcher, Request};
-pub(crate) use self::routes::{OverrideKeys, Overrides, Route, RouteTable, VirtualHost, is_valid_domain};
+pub(crate) use self::routes::{Lookup, OverrideKeys, Overrides, Route, RouteTable, VirtualHost, is_valid_domain};
 pub(crate) use self::rule::Rule;
 use crate::{Error, ErrorKind};
 
@@ -25,6 +34,7 @@ pub(crate) struct HttpSettings {
     pub(crate) filters: Box<[(Arc<str>, Arc<RbacFilter>)]>,
     pub(crate) router_name: Arc<str>,
     pub(crate) routes: RouteSource,
+    pub(crate) head: HeadRules,
 }
 
 #[derive(Debug, PartialEq)]
@@ -40,29 +50,6 @@ pub(crate) struct Policy {
     pub(crate) table: Result<Arc<RouteTable>, Error>,
     /// For each filter, the key of its overrides in the table. Empty if the table has none.
     override_keys: Box<[Option<u32>]>,
-}
-
-/// Why a request does not reach the service.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Rejection {
-    RoutesUnusable,
-    NoVirtualHost,
-    NoRoute,
-    Denied,
-    WrongAction,
-}
-
-impl Rejection {
-    /// For the caller, so it names no policy.
-    pub(crate) fn describe(self) -> &'static str {
-        match self {
-            Self::RoutesUnusable => "the server has no usable route configuration",
-            Self::NoVirtualHost => "no virtual host matches the authority",
-            Self::NoRoute => "no route matches the request",
-            Self::Denied => "denied by the authorization policy",
-            Self::WrongAction => "the route's action is not non_forwarding_action",
-        }
-    }
 }
 
 /// One set of RBAC rules' answer to one request.
@@ -103,9 +90,9 @@ impl Policy {
         observer: &mut impl Observer,
     ) -> Result<(), Rejection> {
         let table = self.table.as_ref().map_err(|_| Rejection::RoutesUnusable)?;
-        let host = table.host(request.authority).ok_or(Rejection::NoVirtualHost)?;
+        let host = table.host(request).ok_or(Rejection::NoVirtualHost)?;
         observer.host(host);
-        let (index, route) = host.route(request).ok_or(Rejection::NoRoute)?;
+        let (index, route) = host.route(&table.lookup.view(request)).ok_or(Rejection::NoRoute)?;
         observer.route(index, route);
 
         for (position, (name, own)) in self.settings.filters.iter().enumerate() {

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use arc_swap::ArcSwapOption;
 
 use super::bits::Bits;
+use super::head::ElementCache;
 use super::index::{Derived, FEW, Index, Need};
 use super::{Audit, Request, Rule};
 use crate::matcher::StringMatcher;
@@ -94,12 +95,13 @@ impl Rbac {
 #[derive(Debug)]
 pub(crate) struct Caller {
     pub(crate) peer: Peer,
+    pub(super) element: ElementCache,
     memos: ArcSwapOption<Vec<(u64, Arc<Memo>)>>,
 }
 
 impl Caller {
     pub(crate) fn new(peer: Peer) -> Self {
-        Self { peer, memos: ArcSwapOption::empty() }
+        Self { peer, element: ElementCache::default(), memos: ArcSwapOption::empty() }
     }
 
     fn with_memo<T>(&self, id: u64, rules: &Rbac, read: impl FnOnce(&Memo) -> T) -> T {

@@ -4,8 +4,10 @@ use std::borrow::Cow;
 
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
-use http::{HeaderMap, HeaderName, Method, Uri};
+use http::HeaderName;
+use http::request::Parts;
 
+use super::Protocol;
 use crate::matcher::ValueMatcher;
 
 /// Reads every spelling of a `-bin` value, and writes one.
@@ -17,22 +19,29 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
         .with_decode_padding_mode(DecodePaddingMode::Indifferent),
 );
 
+/// Only [`Head::settle`](super::Head::settle) makes one.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Request<'a> {
-    pub(crate) authority: &'a str,
-    /// The very path that services dispatch on: no query, nothing decoded or removed.
+    pub(super) authority: &'a str,
+    /// The very path that services dispatch on, with no query.
     pub(crate) path: &'a str,
-    /// Decides `runtime_fraction`, so that a request judged again takes the same route.
-    pub(crate) seed: u64,
-    method: &'a Method,
-    uri: &'a Uri,
-    headers: &'a HeaderMap,
+    pub(super) protocol: Protocol,
+    pub(super) seed: u64,
+    parts: &'a Parts,
 }
 
 impl<'a> Request<'a> {
-    pub(crate) fn new(method: &'a Method, uri: &'a Uri, headers: &'a HeaderMap, seed: u64) -> Self {
-        let authority = uri.authority().map_or("", |authority| authority.as_str());
-        Self { authority, path: uri.path(), seed, method, uri, headers }
+    pub(super) fn new(parts: &'a Parts, protocol: Protocol, seed: u64) -> Self {
+        let authority = parts.uri.authority().map_or("", |authority| authority.as_str());
+        Self { authority, path: parts.uri.path(), protocol, seed, parts }
+    }
+
+    pub(super) fn with_path(self, path: &'a str) -> Self {
+        Self { path, ..self }
+    }
+
+    pub(super) fn query(&self) -> Option<&'a str> {
+        self.parts.uri.query()
     }
 
     pub(super) fn header(&self, key: &HeaderKey) -> Option<Cow<'a, [u8]>> {
@@ -41,15 +50,32 @@ impl<'a> Request<'a> {
             HeaderKey::Text(name) => return self.joined(name),
             HeaderKey::Binary(name) => return Some(canonical_base64(&self.joined(name)?).into()),
             HeaderKey::Authority => self.authority,
-            HeaderKey::Method => self.method.as_str(),
+            HeaderKey::Method => self.parts.method.as_str(),
             HeaderKey::Path => self.path,
-            HeaderKey::Scheme => self.uri.scheme_str()?,
+            HeaderKey::Target => self.target(),
+            HeaderKey::Scheme => self.parts.uri.scheme_str()?,
         };
         Some(text.as_bytes().into())
     }
 
+    /// Only the first value of a header that is repeated.
+    pub(super) fn first_value(&self, key: &HeaderKey) -> Option<Cow<'a, [u8]>> {
+        match key {
+            HeaderKey::Text(name) | HeaderKey::Binary(name) => Some(self.parts.headers.get(name)?.as_bytes().into()),
+            _ => self.header(key),
+        }
+    }
+
+    /// A query means nothing to an RPC, so there it would only slip past an exact DENY.
+    fn target(&self) -> &'a str {
+        match (self.protocol, self.parts.uri.path_and_query()) {
+            (Protocol::Other, Some(target)) => target.as_str(),
+            _ => self.parts.uri.path(),
+        }
+    }
+
     fn joined(&self, name: &HeaderName) -> Option<Cow<'a, [u8]>> {
-        let mut values = self.headers.get_all(name).into_iter();
+        let mut values = self.parts.headers.get_all(name).into_iter();
         let mut joined = Cow::from(values.next()?.as_bytes());
         for value in values {
             joined.to_mut().push(b',');
@@ -78,7 +104,10 @@ fn canonical_base64(values: &[u8]) -> Vec<u8> {
 pub(crate) enum HeaderKey {
     Authority,
     Method,
+    /// What routes and `url_path` test.
     Path,
+    /// The `:path` header, which may have the query too.
+    Target,
     Scheme,
     Text(HeaderName),
     Binary(HeaderName),
@@ -92,7 +121,7 @@ impl HeaderKey {
         match name {
             ":authority" | "host" => Self::Authority,
             ":method" => Self::Method,
-            ":path" => Self::Path,
+            ":path" => Self::Target,
             ":scheme" => Self::Scheme,
             "te" => Self::Absent,
             _ => match HeaderName::from_lowercase(name.as_bytes()) {

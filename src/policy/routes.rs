@@ -5,15 +5,36 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
 
+use super::head::without_port;
 use super::index::{Derived, FEW, Index, Need};
-use super::{HeaderMatcher, RbacFilter, Request};
+use super::{HeaderKey, HeaderMatcher, Protocol, QueryMatcher, RbacFilter, Request};
 use crate::matcher::StringMatcher;
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct RouteTable {
     pub(crate) hosts: Box<[VirtualHost]>,
     pub(crate) keys: OverrideKeys,
+    pub(super) lookup: Lookup,
     domains: Derived<Domains>,
+}
+
+/// What a table looks at to find a request's virtual host and route. Filters see the request as it is.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Lookup {
+    /// The header that stands in for the authority. It is boxed because few tables have one.
+    pub(crate) host_header: Option<Box<HeaderKey>>,
+    pub(crate) ignores_port: bool,
+    pub(crate) ignores_path_parameters: bool,
+}
+
+impl Lookup {
+    /// The request as routes see it.
+    pub(super) fn view<'a>(&self, request: &Request<'a>) -> Request<'a> {
+        match self.ignores_path_parameters.then(|| request.path.split_once(';')) {
+            Some(Some((path, _))) => request.with_path(path),
+            _ => *request,
+        }
+    }
 }
 
 /// With this, `Arc` sees at a glance that a table taken over from the last update is unchanged.
@@ -51,7 +72,10 @@ pub(crate) struct VirtualHost {
 pub(crate) struct Route {
     pub(crate) name: String,
     pub(crate) path: StringMatcher,
+    /// Whether the path's prefix must be followed by a slash or by nothing.
+    pub(crate) is_separated: bool,
     pub(crate) headers: Box<[HeaderMatcher]>,
+    pub(crate) query: Box<[QueryMatcher]>,
     /// The share of requests that match, in millionths.
     pub(crate) fraction: Option<u32>,
     /// Whether the action is `non_forwarding_action`.
@@ -60,13 +84,27 @@ pub(crate) struct Route {
 }
 
 impl RouteTable {
-    pub(crate) fn new(hosts: Vec<VirtualHost>, keys: OverrideKeys) -> Self {
+    pub(crate) fn new(hosts: Vec<VirtualHost>, keys: OverrideKeys, lookup: Lookup) -> Self {
         let domains = Derived(Domains::new(&hosts));
-        Self { hosts: hosts.into(), keys, domains }
+        Self { hosts: hosts.into(), keys, lookup, domains }
     }
 
-    pub(super) fn host(&self, authority: &str) -> Option<&VirtualHost> {
-        self.domains.0.find(&self.hosts, authority).map(|host| &self.hosts[host])
+    pub(super) fn host(&self, request: &Request<'_>) -> Option<&VirtualHost> {
+        let Some(header) = &self.lookup.host_header else { return self.host_named(request.authority) };
+        match request.first_value(header) {
+            Some(name) => self.host_named(&String::from_utf8_lossy(&name)),
+            // Envoy reads the header only if there is a choice to make.
+            None => self.hosts.first().filter(|_| self.has_only_wildcard()),
+        }
+    }
+
+    fn host_named(&self, name: &str) -> Option<&VirtualHost> {
+        let name = if self.lookup.ignores_port { without_port(name) } else { name };
+        self.domains.0.find(&self.hosts, name).map(|host| &self.hosts[host])
+    }
+
+    fn has_only_wildcard(&self) -> bool {
+        matches!(&*self.hosts, [only] if only.domains == ["*"])
     }
 
     /// Every override, with the name of its filter.
@@ -89,7 +127,8 @@ impl VirtualHost {
         let index = self.index.0.first(request, None, |index| {
             let route = &self.routes[index];
             let draw = || fastrand::Rng::with_seed(request.seed.wrapping_add(index as u64)).u32(..1_000_000);
-            route.path.matches(request.path.as_bytes())
+            route.matches_path(request.path)
+                && route.matches_query(request)
                 && route.headers.iter().all(|header| header.matches(request))
                 && route.fraction.is_none_or(|fraction| draw() < fraction)
         })?;
@@ -98,6 +137,29 @@ impl VirtualHost {
 }
 
 impl Route {
+    fn matches_path(&self, path: &str) -> bool {
+        if !self.path.matches(path.as_bytes()) {
+            return false;
+        }
+        match &self.path {
+            StringMatcher::Text { text, .. } if self.is_separated => {
+                matches!(path.as_bytes().get(text.len()), None | Some(b'/'))
+            }
+            _ => true,
+        }
+    }
+
+    fn matches_query(&self, request: &Request<'_>) -> bool {
+        if self.query.is_empty() {
+            return true;
+        }
+        match request.query() {
+            // gRFC A28 skips such a route, which is safe only for an RPC that has no query.
+            None if request.protocol == Protocol::Grpc => false,
+            query => self.query.iter().all(|matcher| matcher.matches(query.unwrap_or_default())),
+        }
+    }
+
     fn need(&self) -> Need<'_> {
         Need::All(self.headers.iter().map(Need::header).chain([Need::path(&self.path)]).collect())
     }

@@ -9,6 +9,7 @@ use rustls::crypto::CryptoProvider;
 use super::{Listener, Resource, RouteConfiguration, decode, pb};
 use crate::bootstrap::{Bootstrap, Provider};
 use crate::limits::{Budget, Limit, Limits};
+use crate::matcher::RegexPool;
 use crate::policy::{AuditLogger, StdoutLogger};
 use crate::tls::{self, CertificateProvider, FileWatcher};
 use crate::{Error, ErrorKind};
@@ -28,6 +29,7 @@ pub struct Validator(pub(super) Arc<Settings>);
 pub(super) struct Settings {
     pub(super) options: ValidatorBuilder,
     pub(super) crypto: Result<Arc<CryptoProvider>, Error>,
+    pub(super) regexes: RegexPool,
     /// For an instance that cannot be used, why not.
     pub(super) providers: BTreeMap<String, Result<Arc<dyn CertificateProvider>, String>>,
 }
@@ -204,7 +206,7 @@ impl ValidatorBuilder {
             providers.insert(name.clone(), provider);
         }
         providers.extend(self.supplied.iter().map(|(name, provider)| (name.clone(), Ok(provider.clone()))));
-        Validator(Arc::new(Settings { options: self, crypto, providers }))
+        Validator(Arc::new(Settings { options: self, crypto, regexes: RegexPool::default(), providers }))
     }
 }
 

@@ -3,7 +3,7 @@
 use foldhash::{HashSet, HashSetExt};
 
 use super::{Listener, RouteConfiguration};
-use crate::policy::{RbacFilter, RouteSource, RouteTable, Rule};
+use crate::policy::{HeaderKey, RbacFilter, RouteSource, RouteTable, Rule};
 use crate::text::quoted;
 
 impl Listener {
@@ -89,6 +89,9 @@ impl Setting {
                       the test never matches, and its negation always does",
                 );
             }
+            if policy.contains(|rule| matches!(rule, Rule::Header(header) if is_set_by_proxies(&header.key))) {
+                warn("it tests a header that Envoy sets or removes, but here the caller chooses its value");
+            }
             if !self.inspects && policy.contains(|rule| matches!(rule, Rule::ServerName(name) if !name.matches(b""))) {
                 warn("it tests requested_server_name, which is always empty without TLS inspection");
             }
@@ -97,4 +100,9 @@ impl Setting {
             }
         }
     }
+}
+
+fn is_set_by_proxies(key: &HeaderKey) -> bool {
+    let HeaderKey::Text(name) = key else { return false };
+    name.as_str().starts_with("x-envoy-") || ["x-forwarded-for", "x-forwarded-proto"].contains(&name.as_str())
 }

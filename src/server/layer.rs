@@ -8,19 +8,23 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use http::{Request, Response};
 use tokio::io::{AsyncRead, ReadBuf};
-use tonic::Status;
 use tonic::body::Body;
 use tonic::transport::server::Connected;
 use tower::{Layer, Service};
 
-use super::{gate, revocable};
+use super::request::reply::Reply;
+use super::request::{gate, revocable};
 use crate::error::BoxError;
+use crate::policy::{Protocol, Rejection};
 use crate::{Connection, ConnectionInfo, Incoming, XdsListener};
 
 /// Enforces each connection's routes and RBAC in a server other than [`XdsServer`](crate::XdsServer).
 ///
 /// It denies any request that lacks its connection's [`ConnectionInfo`] among its extensions.
 /// tonic adds that itself; under hyper, insert it for each request.
+///
+/// It cannot tell which of the services behind it are gRPC, so put a
+/// [`GrpcOnlyLayer`](crate::grpc_only::GrpcOnlyLayer) around those.
 ///
 /// ```no_run
 /// # async fn serve(listener: xds_listener::XdsListener, routes: tonic::service::Routes) -> Result<(), tonic::transport::Error> {
@@ -71,20 +75,24 @@ where
         self.0.poll_ready(cx)
     }
 
-    fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        let admitted = match request.extensions().get::<ConnectionInfo>().cloned() {
-            Some(connection) if connection.tracked().refuses_streams() => {
-                Err(Status::unavailable("the connection is draining"))
-            }
-            Some(connection) => gate::admit(&mut request, &connection),
-            None => Err(Status::permission_denied("the request did not come through the xDS listener")),
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let (mut head, body) = request.into_parts();
+        let protocol = Protocol::of(&head.headers);
+        let connection = head.extensions.get::<ConnectionInfo>().cloned();
+        let admitted = match &connection {
+            Some(connection) if connection.tracked().refuses_streams() => Err(Rejection::Draining),
+            Some(connection) => gate::admit(&mut head, protocol, connection),
+            None => Err(Rejection::NoConnection),
         };
         match admitted {
             Ok(running) => {
-                let request = request.map(|body| revocable::request_body(body, running.as_ref()));
+                let request = Request::from_parts(head, revocable::request_body(body, running.as_ref()));
                 future::PolicyFuture { handler: Some(self.0.call(request)), running, rejection: None }
             }
-            Err(status) => future::PolicyFuture { handler: None, running: None, rejection: Some(status) },
+            Err(rejection) => {
+                let response = Reply::new(rejection, connection.as_ref()).response_to(&head, protocol);
+                future::PolicyFuture { handler: None, running: None, rejection: Some(response) }
+            }
         }
     }
 }
@@ -99,7 +107,7 @@ mod future {
             #[pin]
             pub(super) handler: Option<F>,
             pub(super) running: Option<Arc<RunningRpc>>,
-            pub(super) rejection: Option<Status>,
+            pub(super) rejection: Option<Response<String>>,
         }
     }
 
@@ -113,7 +121,7 @@ mod future {
         fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
             let this = self.project();
             let Some(handler) = this.handler.as_pin_mut() else {
-                return this.rejection.take().map_or(Poll::Pending, |status| Poll::Ready(Ok(status.into_http())));
+                return this.rejection.take().map_or(Poll::Pending, |reply| Poll::Ready(Ok(reply.map(Body::new))));
             };
             revocable::poll_response(this.running, cx, |cx| handler.poll(cx).map_ok(|response| response.map(Body::new)))
         }

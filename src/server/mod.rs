@@ -1,13 +1,14 @@
-//! The gRPC server: hyper's HTTP/2 on the listener's connections, with policy before the service.
+//! The gRPC server: HTTP/2 on the listener's connections, with policy before the service.
 
 mod admin;
-mod connection;
-mod gate;
+mod browser;
+pub mod grpc_only;
 mod layer;
 mod options;
-mod revocable;
-mod rpc;
+mod request;
+mod service;
 mod services;
+mod session;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -25,7 +26,7 @@ use tracing::Instrument;
 pub use self::admin::Admin;
 pub use self::layer::{PolicyConnection, PolicyLayer, PolicyService};
 use self::options::{Options, Settings};
-pub use self::rpc::GrpcService;
+pub use self::service::GrpcService;
 pub use self::services::Services;
 use crate::listener::{Shared, Terms};
 use crate::{Credentials, Error, XdsListener};
@@ -37,7 +38,7 @@ use crate::{Credentials, Error, XdsListener};
 ///
 /// It speaks HTTP/2 only, so there is no `accept_http1`, and it sends no `date` header. Like tonic,
 /// it has no maximum idle time, counts no PING strikes (gRFC A8), puts no debug data in a GOAWAY,
-/// and sends no keepalive unless asked.
+/// and sends no keepalive PING unless asked.
 #[derive(Debug)]
 #[must_use]
 pub struct XdsServer<L = Identity> {
@@ -63,6 +64,8 @@ impl<L> XdsServer<L> {
     }
 
     /// Adds a tonic service. It replaces any of the same name.
+    ///
+    /// Its handlers get only [gRPC requests](crate::grpc_only).
     pub fn add_service<S>(mut self, service: S) -> Self
     where
         S: Service<Request<Body>, Response = Response<Body>, Error = Infallible>,
@@ -84,6 +87,9 @@ impl<L> XdsServer<L> {
     }
 
     /// Sends the requests that no added service claims to `routes`, in place of any earlier routes.
+    ///
+    /// They may have REST routes too. A path of gRPC's form, `/package.Service/method` or
+    /// `/Service/Method`, takes only [gRPC requests](crate::grpc_only).
     pub fn add_routes(mut self, routes: tonic::service::Routes) -> Self {
         self.services.add(None, routes.prepare());
         self
@@ -115,6 +121,9 @@ impl<L> XdsServer<L> {
 
     /// Like [`serve_with_shutdown`](Self::serve_with_shutdown), for any tower service. It gets every
     /// request that policy allows, so it fails if services have been added.
+    ///
+    /// That includes requests which are not gRPC, so put a
+    /// [`GrpcOnlyLayer`](crate::grpc_only::GrpcOnlyLayer) around tonic's services.
     pub async fn serve_service<S>(
         self,
         mut listener: XdsListener,
@@ -132,7 +141,7 @@ impl<L> XdsServer<L> {
         listener.terms = Arc::new(Terms { credentials, enforces_filters: true, is_xds_server: true });
         listener.stream_options = options.tcp.or(&listener.stream_options);
         let (service, shared) = (layer.layer(service), CloseOnDrop(listener.shared.clone()));
-        let server = Arc::new(Settings { http: options.http2()?, options });
+        let server = Arc::new(Settings { http: options.http2()?, options: Arc::new(options) });
 
         // A task of its own, because a future that `block_on` runs costs two thread switches for each connection.
         let ((stop, stopped), mut accepting) = (oneshot::channel(), JoinSet::new());
@@ -175,7 +184,7 @@ async fn accept(
             admitted = listener.admit() => admitted,
         };
         match admitted {
-            Ok(admitted) => _ = tokio::spawn(connection::serve(admitted, service.clone(), server.clone())),
+            Ok(admitted) => _ = tokio::spawn(session::serve(admitted, service.clone(), server.clone())),
             Err(error) => break Err(error),
         }
     };

@@ -4,15 +4,29 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper::server::conn::http2;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
-
 use super::XdsServer;
 use crate::listener::StreamOptions;
 use crate::{Error, ErrorKind};
 
-/// hyper's own default, 200, would stall busy clients without a word.
 const MAX_CONCURRENT_STREAMS: u32 = 10_000;
+const STREAM_WINDOW: u32 = 1 << 20;
+/// HTTP/2's own default, from which an adaptive window grows.
+pub(super) const FIRST_ADAPTIVE_WINDOW: u32 = 65_535;
+const MAX_WINDOW: u32 = i32::MAX.cast_unsigned();
+/// How many streams' windows the connection's holds. So many handlers must stop reading before others notice.
+const WINDOWS_PER_CONNECTION: u32 = 32;
+/// Deadlines that pass during a pause of the server or the network bring cancellations by the thousand.
+const MAX_PENDING_RESETS: usize = 4096;
+const MAX_LOCAL_RESETS: usize = 1024;
+const MAX_HEADER_BYTES: u32 = 16 << 10;
+/// Headers up to this size are decoded and then refused. h2 ends the connection soon after its own limit.
+const DECODED_HEADER_BYTES: u32 = 256 << 10;
+/// h2 charges 256 for a tiny DATA frame until a request's task takes it, which is at that task's next turn.
+/// This covers the 500,000 frames that may be read before then, and is about their memory.
+const SMALL_FRAME_BUDGET: usize = 128 << 20;
+/// How much of a response may wait in h2 before its body is left alone. It is hyper's default.
+const SEND_BUFFER_BYTES: usize = 400 << 10;
+const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Debug, Default)]
 pub(super) struct Options {
@@ -25,12 +39,12 @@ pub(super) struct Options {
     pub(super) max_age_grace: Option<Duration>,
     pub(super) lame_duck: Duration,
     pub(super) shutdown_grace: Option<Duration>,
+    pub(super) adaptive_window: bool,
+    pub(super) keepalive_interval: Option<Duration>,
+    keepalive_timeout: Option<Duration>,
     stream_window: Option<u32>,
     connection_window: Option<u32>,
-    adaptive_window: bool,
     max_streams: Option<Option<u32>>,
-    keepalive_interval: Option<Duration>,
-    keepalive_timeout: Option<Duration>,
     max_pending_resets: Option<usize>,
     max_local_resets: Option<usize>,
     max_header_list_size: Option<u32>,
@@ -39,8 +53,8 @@ pub(super) struct Options {
 
 /// What all connections of a running server share.
 pub(super) struct Settings {
-    pub(super) options: Options,
-    pub(super) http: http2::Builder<TokioExecutor>,
+    pub(super) options: Arc<Options>,
+    pub(super) http: h2::server::Builder,
 }
 
 type MakeSpan = dyn Fn(&http::Request<()>) -> tracing::Span + Send + Sync;
@@ -54,11 +68,12 @@ impl fmt::Debug for TraceFn {
 }
 
 impl Options {
-    /// Fails on the values that h2 would panic on, once for each connection.
-    pub(super) fn http2(&self) -> Result<http2::Builder<TokioExecutor>, Error> {
-        let windows = 0..=i32::MAX.cast_unsigned();
+    /// Fails now on the values for which h2 would panic on each connection.
+    pub(super) fn http2(&self) -> Result<h2::server::Builder, Error> {
+        let frame_sizes = 1 << 14..=(1 << 24) - 1;
+        let windows = 0..=MAX_WINDOW;
         for (name, value, range) in [
-            ("max_frame_size", self.max_frame_size, 1 << 14..=(1 << 24) - 1),
+            ("max_frame_size", self.max_frame_size, frame_sizes.clone()),
             ("initial_stream_window_size", self.stream_window, windows.clone()),
             ("initial_connection_window_size", self.connection_window, windows),
         ] {
@@ -69,21 +84,40 @@ impl Options {
                 ));
             }
         }
-        let mut http = http2::Builder::new(TokioExecutor::new());
-        http.timer(TokioTimer::new())
-            .auto_date_header(false)
-            .initial_stream_window_size(self.stream_window)
-            .initial_connection_window_size(self.connection_window)
-            .adaptive_window(self.adaptive_window)
-            .max_concurrent_streams(self.max_streams.unwrap_or(Some(MAX_CONCURRENT_STREAMS)))
-            .keep_alive_interval(self.keepalive_interval)
-            .max_pending_accept_reset_streams(self.max_pending_resets)
-            .max_frame_size(self.max_frame_size);
-        self.keepalive_timeout.map(|timeout| http.keep_alive_timeout(timeout));
-        self.max_local_resets.map(|max| http.max_local_error_reset_streams(max));
-        self.max_header_list_size.map(|max| http.max_header_list_size(max));
+        let (stream_window, connection_window) = match self.adaptive_window {
+            true => (FIRST_ADAPTIVE_WINDOW, None),
+            false => (self.stream_window.unwrap_or(STREAM_WINDOW), self.connection_window),
+        };
+        let mut http = h2::server::Builder::new();
+        http.initial_window_size(stream_window)
+            .initial_connection_window_size(connection_window.unwrap_or(connection_window_for(stream_window)))
+            .max_frame_size(self.max_frame_size.unwrap_or(*frame_sizes.start()))
+            .max_header_list_size(self.max_header_list_size.unwrap_or(0).saturating_mul(2).max(DECODED_HEADER_BYTES))
+            .max_pending_accept_reset_streams(self.max_pending_resets())
+            .max_local_error_reset_streams(Some(self.max_local_resets.unwrap_or(MAX_LOCAL_RESETS)))
+            .max_send_buffer_size(SEND_BUFFER_BYTES)
+            .data_frame_budget(SMALL_FRAME_BUDGET);
+        if let Some(max) = self.max_streams.unwrap_or(Some(MAX_CONCURRENT_STREAMS)) {
+            http.max_concurrent_streams(max);
+        }
         Ok(http)
     }
+
+    pub(super) fn max_header_bytes(&self) -> usize {
+        self.max_header_list_size.unwrap_or(MAX_HEADER_BYTES) as usize
+    }
+
+    pub(super) fn max_pending_resets(&self) -> usize {
+        self.max_pending_resets.unwrap_or(MAX_PENDING_RESETS)
+    }
+
+    pub(super) fn keepalive_timeout(&self) -> Duration {
+        self.keepalive_timeout.unwrap_or(KEEPALIVE_TIMEOUT)
+    }
+}
+
+pub(super) fn connection_window_for(stream_window: u32) -> u32 {
+    stream_window.saturating_mul(WINDOWS_PER_CONNECTION).clamp(STREAM_WINDOW, MAX_WINDOW)
 }
 
 impl<L> XdsServer<L> {
@@ -105,7 +139,9 @@ impl<L> XdsServer<L> {
     }
 
     /// How long an RPC may take to produce its response's headers, any wait for the concurrency limit
-    /// included. A shorter `grpc-timeout` from the client applies in any case. Default: none.
+    /// included. It then ends with `DEADLINE_EXCEEDED`. Default: none.
+    ///
+    /// A client's `grpc-timeout` applies in any case, and to the whole RPC.
     pub fn timeout(self, timeout: Duration) -> Self {
         self.with(|options| options.timeout = Some(timeout))
     }
@@ -146,7 +182,8 @@ impl<L> XdsServer<L> {
         self.with(|options| options.stream_window = bytes.into())
     }
 
-    /// HTTP/2's flow-control window for each connection. Default: 1 MiB.
+    /// HTTP/2's flow-control window for each connection. Default: 32 times a stream's, and at least
+    /// 1 MiB. Handlers that do not read hold up the others once they have filled it.
     pub fn initial_connection_window_size(self, bytes: impl Into<Option<u32>>) -> Self {
         self.with(|options| options.connection_window = bytes.into())
     }
@@ -166,8 +203,8 @@ impl<L> XdsServer<L> {
         self.with(|options| options.keepalive_timeout = timeout)
     }
 
-    /// Closes a connection once this many of its streams were reset before they were accepted.
-    /// Default: 20.
+    /// Closes a connection once this many of its streams were reset before they were accepted, at
+    /// once, or four times as many within ten seconds. Default: 4,096.
     pub fn http2_max_pending_accept_reset_streams(self, max: Option<usize>) -> Self {
         self.with(|options| options.max_pending_resets = max)
     }
@@ -178,7 +215,7 @@ impl<L> XdsServer<L> {
         self.with(|options| options.max_local_resets = max)
     }
 
-    /// The largest set of request headers. Default: 16 KiB.
+    /// The largest set of request headers. A larger one gets `RESOURCE_EXHAUSTED`. Default: 16 KiB.
     pub fn http2_max_header_list_size(self, bytes: impl Into<Option<u32>>) -> Self {
         self.with(|options| options.max_header_list_size = bytes.into())
     }
@@ -193,12 +230,13 @@ impl<L> XdsServer<L> {
         self.with(|options| options.tcp.nodelay = Some(enabled))
     }
 
-    /// Sends TCP keepalive probes after this idle time. Default: as the listener does, which is never.
+    /// Sends TCP keepalive probes after this idle time. `None` turns them off, unless the listener
+    /// was given a time. Default: as the listener does, which is after 15 seconds.
     pub fn tcp_keepalive(self, idle: Option<Duration>) -> Self {
-        self.with(|options| options.tcp.keepalive = idle)
+        self.with(|options| options.tcp.keepalive = idle.into())
     }
 
-    /// The time between those probes. Default: the system's.
+    /// The time between those probes. Default: 15 seconds, or the system's if the idle time is set.
     pub fn tcp_keepalive_interval(self, interval: Option<Duration>) -> Self {
         self.with(|options| options.tcp.keepalive_interval = interval)
     }

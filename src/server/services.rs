@@ -6,16 +6,23 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use http::{Request, Response};
+use http::{Method, Request, Response};
 use tonic::body::Body;
 use tower::{Service, ServiceExt};
 
-type Reply = Pin<Box<dyn Future<Output = Result<Response<Body>, Infallible>> + Send>>;
-type Handler = Arc<dyn Fn(Request<Body>) -> Reply + Send + Sync>;
+use super::browser::{self, WebServices};
+use super::grpc_only;
+use super::request::reply::Reply;
+use crate::ConnectionInfo;
+use crate::policy::{Protocol, Rejection};
+
+type Answer = Pin<Box<dyn Future<Output = Result<Response<Body>, Infallible>> + Send>>;
+pub(super) type Handler = Arc<dyn Fn(Request<Body>) -> Answer + Send + Sync>;
 
 /// The services added to an [`XdsServer`](crate::XdsServer), as the one service that its layers wrap.
 ///
-/// It dispatches on the same undecoded path that policy judged.
+/// It dispatches on the same path that policy judged, and gives gRPC handlers only
+/// [gRPC requests](crate::grpc_only).
 #[derive(Clone, Default)]
 pub struct Services(Arc<Table>);
 
@@ -24,6 +31,7 @@ struct Table {
     /// Sorted by name.
     named: Vec<(&'static str, Handler)>,
     fallback: Option<Handler>,
+    web_services: Arc<WebServices>,
 }
 
 impl Services {
@@ -59,20 +67,62 @@ where
 {
     type Response = Response<Body>;
     type Error = Infallible;
-    type Future = Reply;
+    type Future = Answer;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, request: Request<B>) -> Reply {
-        let name = request.uri().path().strip_prefix('/').and_then(|path| path.split_once('/'));
-        let named = name.and_then(|(name, _)| self.0.position(name).ok()).map(|at| &self.0.named[at].1);
-        match named.or(self.0.fallback.as_ref()) {
-            Some(handler) => handler(request.map(Body::new)),
-            None => Box::pin(std::future::ready(Ok(tonic::Status::unimplemented("").into_http()))),
+    fn call(&mut self, request: Request<B>) -> Answer {
+        let request = request.map(Body::new);
+        let names = service_and_method(request.uri().path());
+        let named = names.and_then(|(service, _)| self.0.position(service).ok()).map(|at| &self.0.named[at].1);
+        let handler = named.or(self.0.fallback.as_ref());
+        let Err(rejection) = grpc_only::check(&request) else {
+            return match handler {
+                Some(handler) => handler(request),
+                None => Box::pin(std::future::ready(Ok(tonic::Status::unimplemented("").into_http()))),
+            };
+        };
+        let is_for_grpc = named.is_some() || names.is_some_and(has_grpc_form);
+        let (handler, web_services) = (handler.cloned(), self.0.web_services.clone());
+        Box::pin(async move {
+            Ok(match handler {
+                Some(handler) if is_for_grpc => browser::call(&handler, request, rejection, &web_services).await,
+                None if is_for_grpc => grpc_only::refuse(rejection, &request.into_parts().0),
+                handler => call_rest(handler, request).await,
+            })
+        })
+    }
+}
+
+fn service_and_method(path: &str) -> Option<(&str, &str)> {
+    path.strip_prefix('/')?.split_once('/')
+}
+
+/// Whether they look like protobuf's names, as `pkg.Service` and `method` do, or `Service` and `Method`.
+/// A REST path such as `/users/list` or `/v1.0/users` does not.
+fn has_grpc_form((service, method): (&str, &str)) -> bool {
+    let is_identifier = |name: &str| {
+        name.starts_with(|c: char| !c.is_ascii_digit()) && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+    };
+    let is_capitalized = |name: &str| name.starts_with(|c: char| c.is_ascii_uppercase());
+    let is_conventional = service.contains('.') || (is_capitalized(service) && is_capitalized(method));
+    is_conventional && is_identifier(method) && service.split('.').all(is_identifier)
+}
+
+/// tonic answers a path that it does not know with 200 and a gRPC status, which would pass for success.
+async fn call_rest(routes: Option<Handler>, request: Request<Body>) -> Response<Body> {
+    let connection = request.extensions().get::<ConnectionInfo>().cloned();
+    let answers_head = request.method() == Method::HEAD;
+    if let Some(routes) = routes {
+        let Ok(response) = routes(request).await;
+        let is_unimplemented = response.headers().get("grpc-status").is_some_and(|code| code == "12");
+        if !is_unimplemented || Protocol::of(response.headers()) != Protocol::Grpc {
+            return response;
         }
     }
+    Reply::new(Rejection::NoService, connection.as_ref()).response(Protocol::Other, answers_head).map(Body::new)
 }
 
 impl fmt::Debug for Services {

@@ -49,7 +49,15 @@ pub(crate) struct ChainTls {
 struct Built {
     identity: Identity,
     roots: Option<Roots>,
-    config: Arc<ServerConfig>,
+    server: ServerTls,
+}
+
+/// What a server brings to a handshake.
+#[derive(Clone, Debug)]
+pub(crate) struct ServerTls {
+    pub(crate) config: Arc<ServerConfig>,
+    /// The URIs in its certificate, as far as they are known.
+    pub(super) uris: Arc<[String]>,
 }
 
 impl ChainTls {
@@ -75,7 +83,7 @@ impl ChainTls {
     }
 
     /// Waits for the providers if they have nothing yet.
-    pub(crate) async fn server_config(&self) -> Result<Arc<ServerConfig>, Error> {
+    pub(crate) async fn server_config(&self) -> Result<ServerTls, Error> {
         let (identity, roots) = self.watch();
         let identity = newest(identity).await.map_err(|e| self.identity.blame(e))?;
         let roots = match self.roots.as_ref().zip(roots.as_ref()) {
@@ -85,11 +93,12 @@ impl ChainTls {
         let address = |roots: &Option<Roots>| roots.as_ref().map(|roots| Arc::as_ptr(&roots.0));
         let mut built = self.built.lock();
         if let Some(built) = built.as_ref().filter(|b| b.identity == identity && address(&b.roots) == address(&roots)) {
-            return Ok(built.config.clone());
+            return Ok(built.server.clone());
         }
         let config = Arc::new(self.build(&identity, roots.as_ref())?);
-        *built = Some(Built { identity, roots, config: config.clone() });
-        Ok(config)
+        let server = ServerTls { config, uris: identity.uris()?.into() };
+        *built = Some(Built { identity, roots, server: server.clone() });
+        Ok(server)
     }
 
     fn build(&self, identity: &Identity, roots: Option<&Roots>) -> Result<ServerConfig, Error> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustls::ServerConfig;
 
-use super::{ALPN_H2, ChainTls};
+use super::{ALPN_H2, ChainTls, ServerTls};
 
 /// Who decides how a connection is secured: the control plane, or the application.
 ///
@@ -27,13 +27,13 @@ enum OnTlsChain {
 enum Own {
     Nothing,
     Plaintext,
-    Tls(Arc<ServerConfig>),
+    Tls(ServerTls),
 }
 
 /// How one connection is secured.
 pub(crate) enum Transport {
     Plaintext,
-    Own(Arc<ServerConfig>),
+    Own(ServerTls),
     Xds(Arc<ChainTls>),
 }
 
@@ -92,6 +92,6 @@ impl Own {
         if config.alpn_protocols.is_empty() {
             config.alpn_protocols.push(ALPN_H2.into());
         }
-        Self::Tls(Arc::new(config))
+        Self::Tls(ServerTls { config: Arc::new(config), uris: Arc::default() })
     }
 }

@@ -41,6 +41,10 @@ impl Identity {
         self.0.expiry
     }
 
+    pub(super) fn uris(&self) -> Result<Vec<String>, Error> {
+        Ok(principal::Names::of(&self.0.chain[0])?.uris)
+    }
+
     /// Fails if the key does not fit the certificate.
     pub(super) fn certified_key(&self, crypto: &CryptoProvider) -> Result<CertifiedKey, Error> {
         CertifiedKey::from_der(self.0.chain.clone(), self.0.key.clone_key(), crypto).map_err(|cause| match cause {
@@ -115,8 +119,8 @@ impl<T> Trust<T> {
             Self::Domains(domains) => domains,
         };
         let refuse = |cause: Error| rustls::CertificateError::Other(rustls::OtherError(Arc::new(cause)));
-        let id = principal::principal_of(leaf).map_err(refuse)?.spiffe_id;
-        let domain = id.as_deref().and_then(spiffe::trust_domain);
+        let names = principal::Names::of(leaf).map_err(refuse)?;
+        let domain = names.spiffe_id().and_then(spiffe::trust_domain);
         let domain = domain.ok_or_else(|| refuse(error("the certificate has no single, well-formed SPIFFE ID")))?;
         let unknown = || refuse(error(format_args!("the bundle map has no roots for trust domain {domain}")));
         Ok(domains.get(domain).ok_or_else(unknown)?)

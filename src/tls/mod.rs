@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use rustls::crypto::CryptoProvider;
 
-pub(crate) use self::chain_tls::{ChainTls, Source};
+pub(crate) use self::chain_tls::{ChainTls, ServerTls, Source};
 pub(crate) use self::client::client_config;
 pub use self::credentials::Credentials;
 pub(crate) use self::credentials::Transport;

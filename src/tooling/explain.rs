@@ -1,16 +1,16 @@
-//! Follows one imagined call through the very table and policy that a server uses.
+//! Follows one imagined call through the chain table, the checks and the policy that a server uses.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use http::{HeaderMap, Method, Uri};
+use http::{HeaderMap, Method, Request, Uri};
 use serde::Serialize;
 
 use super::canonical_name;
 use crate::chain::eliminate;
-use crate::peer::{Addresses, Hello, Peer, Principal};
+use crate::peer::{Addresses, ClientCertificate, Hello, Peer, Principal};
 use crate::policy::{
-    self, Caller, HttpSettings, Observer, Policy, Rejection, Request, Route, RouteSource, VirtualHost,
+    self, Caller, Head, HttpSettings, Observer, Policy, Protocol, Rejection, Route, RouteSource, VirtualHost,
 };
 use crate::{Error, ErrorKind, FilterChain, Listener, RouteConfiguration};
 
@@ -68,6 +68,8 @@ pub enum Verdict {
     Unavailable,
     /// The connection is closed.
     Closed,
+    /// It is malformed, and is refused before routing.
+    Refused,
 }
 
 /// One chain's fate.
@@ -149,7 +151,17 @@ pub fn explain(listener: &Listener, routes: &[RouteConfiguration], probe: &Probe
         principal,
     });
     let policy = policy(&chain.http, routes);
-    let decision = policy.decide(&Request::new(&Method::POST, &probe.uri, &probe.headers, 0), &caller, &mut result);
+    let (mut parts, ()) = Request::new(()).into_parts();
+    parts.method = Method::POST;
+    parts.uri = probe.uri.clone();
+    parts.headers = probe.headers.clone();
+    let head = Head { protocol: Protocol::of(&parts.headers), parts: &mut parts, seed: 0 };
+    let decision = match head.settle(&policy.settings.head, &caller) {
+        Ok(request) => policy.decide(&request, &caller, &mut result),
+        Err(rejection) => {
+            return Explanation { verdict: Verdict::Refused, reason: rejection.describe().into(), ..result };
+        }
+    };
     (result.verdict, result.reason) = match (decision, &policy.table) {
         (_, Err(error)) => (Verdict::Unavailable, error.to_string()),
         (Ok(()), _) => (Verdict::Allowed, "the RPC reaches the service".into()),
@@ -173,7 +185,10 @@ fn handshake(
         (Some(tls), true) => tls,
     };
     match probe.principal.clone().filter(|_| tls.roots.is_some()) {
-        Some(name) => Ok(Some(Principal { names: vec![name], spiffe_id: None })),
+        Some(name) => {
+            let certificate = ClientCertificate { uris: vec![name.clone()], ..ClientCertificate::default() };
+            Ok(Some(Principal { names: vec![name], spiffe_id: None, certificate: Some(certificate.into()) }))
+        }
         None if tls.requires_client_certificate => {
             Err("the chain requires a client certificate, and no principal is given")
         }

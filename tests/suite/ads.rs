@@ -138,7 +138,7 @@ fn jwt(subject: &str) -> String {
 
 #[tokio::test]
 async fn mtls_files_and_the_token_file_are_read_again() {
-    let (logs, folder, authority) = (Logs::capture(), tempfile::tempdir().unwrap(), Authority::new());
+    let (logs, folder, authority) = (Logs::everything(), tempfile::tempdir().unwrap(), Authority::new());
     let plane =
         ControlPlane::start_tls(server_config(&authority.issue(&["127.0.0.1"]), Some(authority.pem()))).await.unwrap();
     let files = write_certificate(&folder, &authority.issue_expired(&[]));

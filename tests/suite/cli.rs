@@ -228,7 +228,9 @@ async fn status_reads_a_live_server_and_debug_copies_it() {
         (&json!("1"), &json!("2"), true)
     );
     assert_has(run(&format!("status {}", plane.server_uri())).err, &["no CSDS service"]);
-    assert!(!run(&format!("debug {admin} -o json")).out.contains("test-node"));
+    let copy = run(&format!("debug {admin} -o json")).out;
+    assert_has(&copy, &["shop-no-batch-streams-0"]);
+    assert!(!copy.contains("test-node"));
 
     let (address, batch) = (free_address(), "spiffe://cluster.local/ns/shop/sa/batch");
     let line = format!("debug {admin} --listen {address} --principal {FRONTEND} --principal {batch} --");

@@ -172,8 +172,8 @@ async fn shutdown_closes_the_socket_and_waits_for_rpcs_but_only_for_its_grace_ti
     assert_eq!((finite.finish().await, endless.echo().await), (Code::Ok, Code::Ok));
     assert!(!rig.task.is_finished());
     skip(6 * SECOND).await;
-    assert_eq!(rig.task.await.unwrap(), Ok(()));
-    assert_eq!(endless.echo().await, LOST);
+    assert_eq!(promptly(rig.task).await.unwrap(), Ok(()));
+    assert_eq!(endless.echo().await, Code::Unavailable);
 }
 
 #[tokio::test]
@@ -183,7 +183,7 @@ async fn dropping_the_server_closes_every_connection_at_once() {
     let mut stream = client.stream(&Call::streaming()).await;
     rig.task.abort();
     client.closed().await;
-    assert_eq!(stream.echo().await, LOST);
+    assert_eq!(stream.echo().await, Code::Unavailable);
 }
 
 #[tokio::test]
@@ -197,12 +197,15 @@ async fn stalled_handshakes_delay_nobody_and_are_dropped_at_the_deadline() {
         (rig.dial().tcp().await.unwrap(), rig.dial().from("127.0.0.2").tcp().await.unwrap());
     in_tls.write_all(&[22, 3, 1]).await.unwrap();
     in_preface.write_all(&PREFACE[..24]).await.unwrap();
+    let mut in_settings = rig.dial().from("127.0.0.2").tcp().await.unwrap();
+    in_settings.write_all(&[&PREFACE[..24], &frame(SETTINGS, 0, 0, &[0; 12])[..15]].concat()).await.unwrap();
     let mut prompt = rig.dial_as(&[]).connect().await.unwrap();
     skip(121 * SECOND).await;
     rest_of(in_tls).await;
     rest_of(in_preface).await;
+    rest_of(in_settings).await;
     assert!(prompt.is_undisturbed().await);
-    assert_eq!(rig.handle.stats().connections.handshake_failures, 2);
+    assert_eq!(rig.handle.stats().connections.handshake_failures, 3);
 }
 
 #[tokio::test]
@@ -271,7 +274,7 @@ async fn rapid_resets_cost_their_own_connection_and_a_bounded_number_of_tasks() 
         }
     };
     tokio::select! { () = attack => {}, () = watch => {} }
-    assert!(most < tasks + 1000, "{most}");
+    assert!(most < tasks + 100, "{most}");
     assert_eq!(rig.connect().await.ask("hello").await, "hello");
 }
 

@@ -84,7 +84,7 @@ fn mistakes_are_errors_with_their_path() {
         (strict.replace("\"action\"", "\"action\":\"LOG\",\"action\""), "\"action\" appears twice"),
         (strict[..500].into(), "invalid JSON: EOF"),
         (YAML.replace("  routes:", "  route:"), "virtual_hosts[0].route: VirtualHost has no such field"),
-        (YAML.replace("name: public", "name: public\n  name: again"), "name"),
+        (YAML.replace("name: public", "name: public\n  name: again"), "duplicate mapping key: name"),
         (format!("{YAML}---\nname: untyped"), "document 2: @type: it is missing"),
         (json!({"resources": [], "resource": []}).to_string(), "resource: unknown field"),
         (format!("// Mine.\n{strict}"), "it starts with a comment"),

@@ -182,7 +182,7 @@ async fn drains_are_spread_and_waiting_connections_get_the_new_policy() {
     assert_eq!(still_waiting().await, 0);
     assert_eq!(stream.echo().await, Code::Ok);
     skip(350 * SECOND).await;
-    assert_eq!(stream.echo().await, LOST);
+    assert_eq!(stream.receive().await.unwrap_err().code(), Code::Unavailable);
 }
 
 #[tokio::test]

@@ -106,7 +106,9 @@ async fn counters_are_by_chain_and_policy_and_their_labels_go_with_the_configura
         .collect();
     assert_eq!(chains, [("plain", 1, 1, 0), ("secure", 1, 0, 1)]);
     assert_eq!(stats.connections.refused["no_filter_chain"], 1);
-    assert!(logs.count("denied an RPC") <= 10 && logs.count("could not be routed") <= 10);
+    for event in ["denied an RPC", "could not be routed"] {
+        assert!((1..=10).contains(&logs.count(event)), "{}", logs.text());
+    }
     assert_has(logs.text(), &[r#"policy="no\nstreams""#]);
 
     let _stream = client.open(&Call::unary()).await.unwrap();

@@ -112,7 +112,6 @@ impl http_body::Body for Endless {
 
 #[tokio::test]
 async fn client_that_never_reads_holds_back_a_response_that_began_in_the_opening() {
-    const WINDOW_UPDATE: u8 = 8;
     let (xds, socket, taken) = (MemoryClient::default(), bind("127.0.0.1:0"), Arc::<AtomicUsize>::default());
     socket2::SockRef::from(&socket).set_send_buffer_size(4096).unwrap();
     let listener = XdsListener::new(socket, xds.clone()).unwrap();

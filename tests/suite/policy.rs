@@ -72,7 +72,8 @@ async fn routes_rbac_and_the_service_see_one_authority() {
     let nested =
         json!({"orRules": {"rules": [{"andRules": {"rules": [header("Host", json!({"exactMatch": "admin"}))]}}]}});
     let client = apply(&rig, guarded(&[rules("DENY", nested, anything())])).await;
-    assert_eq!(client.call(&Call::unary().header("host", "echo.test"), "host?").await.unwrap(), "None");
+    assert_eq!(client.call(&Call::unary().header("host", "other"), "host?").await.unwrap(), r#"Some("echo.test")"#);
+    assert_eq!(client.ask("host?").await, "None");
     for (headers, is_served) in [
         (&[("host", "other")][..], true),
         (&[("host", "admin")], false),
@@ -161,7 +162,7 @@ async fn constant_rules_keep_their_place_and_are_reported_once_per_update() {
     check(&rig, json!({"metadata": {"invert": true}}), &call, &[]).await;
     check(&rig, json!({"notRule": {"requestedServerName": {"exact": "a"}}}), &call, &[]).await;
     assert_eq!(logs.count("it tests requested_server_name"), 1);
-    check(&rig, json!({"orRules": {"rules": []}}), &[], &call).await;
+    check(&rig, json!({"notRule": anything()}), &[], &call).await;
     assert_eq!(logs.count("no longer has parts that cannot work"), 1);
 }
 

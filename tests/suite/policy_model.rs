@@ -76,8 +76,8 @@ impl Generator {
             json!({"addressPrefix": self.pick(&["127.0.0.1", "127.0.0.2", "::1"]), "prefixLen": self.rng.u32(30..34)});
         let port = u32::from(self.port) + self.rng.u32(..3) - 1;
         match (self.rng.u32(if depth == 0 { 4..15 } else { 0..15 }), is_principal) {
-            (0 | 1, _) => json!({and: {list: self.some(0..4, |g| g.rule(is_principal, depth - 1))}}),
-            (2, _) => json!({or: {list: self.some(0..4, |g| g.rule(is_principal, depth - 1))}}),
+            (0 | 1, _) => json!({and: {list: self.some(1..4, |g| g.rule(is_principal, depth - 1))}}),
+            (2, _) => json!({or: {list: self.some(1..4, |g| g.rule(is_principal, depth - 1))}}),
             (3, _) => json!({not: self.rule(is_principal, depth - 1)}),
             (4, _) => anything(),
             (5, _) => json!({"metadata": {"invert": self.rng.bool()}}),

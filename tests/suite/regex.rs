@@ -34,13 +34,20 @@ pub(crate) const CASES: &[(&str, &[&str], &[&str])] = &[
     (r"\101\x42\x{43}\.", &["ABC."], &["ABCD"]),
     (r"\p{Greek}\p{^Greek}\PL\pN", &["αa.٣"], &["αα.1", "aa.1"]),
     ("(?i)a(?-i:b)(?P<name>c)", &["AbC"], &["ABC"]),
+    ("(?ii)a(?i-i)b(?s-sm:c)", &["Abc"], &["ABc", "AbC"]),
+    ("a(?i)*b", &["aaB", "b"], &["Ab"]),
+    (r"a\Q\E*b+(?i)?", &["aab", "a"], &["aB"]),
+    ("(a(?i)|b)c", &["ac", "Bc"], &["Ac", "bC"]),
+    (r"a[^\x{D800}-\x{DFFF}]", &["ab", "aé"], &["a"]),
+    (r"\x{D800}|\p{Cs}|[\x{DFFF}-\x{E000}a-\x{D900}]", &["b", "\u{e000}"], &["A", "\u{e001}"]),
+    (r"\pL{1,64}", &["abé"], &["a1"]),
     ("^a$ #b", &[], &["a #b", "a"]),
 ];
 
 #[rustfmt::skip]
 const REJECTED: &[&str] = &[
     "a)|(b", "(a", "[a", "a**", "a++", "*a", "a{1001}", "a{2,1}", "a{1}{2}", "(?x)a", "(?u)a", "(?=a)", "(?<!a)b", r"\u0041", r"(a)\1",
-    r"\C", r"\Z", "a\\", r"\p{Alphabetic}", r"\p{greek}", "[[:none:]]", "[z-a]", r"\x{110000}", r"[\b]",
+    r"\C", r"\Z", "a\\", r"\p{Alphabetic}", r"\p{greek}", "[[:none:]]", "[z-a]", r"\x{110000}", r"[\b]", "(?i-)a", "(?-i-s)a", "(?i)*", "a|(?i)*",
 ];
 
 pub(crate) fn compile(pattern: &str) -> Result<Listener, xds_listener::Error> {
@@ -125,7 +132,7 @@ fn go_agrees_on_these_cases_and_on_random_patterns() {
         only_go.len(),
         &only_go[..only_go.len().min(12)]
     );
-    assert!(compared > 8000 && hits > 10_000 && only_go.len() < compared / 20);
+    assert!(compared > 8000 && hits > 10_000 && only_go.len() < compared / 200);
 }
 
 #[test]

@@ -51,16 +51,16 @@ async fn addresses_and_unknown_methods() {
 
 #[tokio::test]
 async fn shorter_of_the_two_timeouts_applies_and_a_malformed_one_does_not() {
-    for dial in both!(.timeout(3600 * SECOND)) {
+    for (dial, timed_out) in both!(.timeout(3600 * SECOND)).into_iter().zip([Code::Cancelled, Code::DeadlineExceeded]) {
         let client = dial.connect().await.unwrap();
         let mut short = client.open(&Call::unary().header("grpc-timeout", "20m")).await.unwrap();
-        assert_eq!(short.receive().await.unwrap_err().code(), Code::Cancelled);
+        assert_eq!(promptly(short.receive()).await.unwrap_err().code(), timed_out);
         for value in ["", "m", "1x", "-1m", "000000001n", "99999999H"] {
             assert_eq!(client.code(&Call::unary().header("grpc-timeout", value)).await, Code::Ok, "{value}");
         }
         let mut long = stalled(&client, &Call::unary().header("grpc-timeout", "2H")).await;
         skip(3601 * SECOND).await;
-        assert_eq!(long.receive().await.unwrap_err().code(), Code::Cancelled);
+        assert_eq!(promptly(long.receive()).await.unwrap_err().code(), timed_out);
     }
 }
 
@@ -130,11 +130,13 @@ async fn announced(dial: &Dial) -> (Vec<(u8, u32)>, u32) {
 }
 
 #[tokio::test]
-async fn windows_frames_headers_and_streams_are_announced_alike() {
+async fn windows_frames_and_streams_are_announced_alike() {
     let [theirs, ours] = both!(.initial_stream_window_size(70_000).initial_connection_window_size(200_000)
         .max_frame_size(20_000).http2_max_header_list_size(4000).max_concurrent_streams(7));
-    let expected = (vec![(3, 7), (4, 70_000), (5, 20_000), (6, 4000)], 200_000 - 65_535);
-    assert_eq!((announced(&theirs).await, announced(&ours).await), (expected.clone(), expected));
+    let expected = |header_bytes| (vec![(3, 7), (4, 70_000), (5, 20_000), (6, header_bytes)], 200_000 - 65_535);
+    assert_eq!(announced(&theirs).await, expected(4000));
+    // Ours decodes more than it takes, so that a large request fails alone.
+    assert_eq!(announced(&ours).await, expected(256 << 10));
     for dial in [theirs, ours] {
         assert_ne!(dial.code(&Call::unary().header("x-big", [b'x'; 5000])).await, Some(Code::Ok));
     }
@@ -194,19 +196,23 @@ async fn edit_of_another_chain_puts_no_deadline_on_a_connection_that_is_draining
     assert_eq!(stream.echo().await, Code::Ok);
     rig.apply_chain(ChainSpec::new("a").rbac("authz", RbacSpec::allow())).await;
     skip(601 * SECOND).await;
-    assert_eq!(stream.echo().await, LOST);
+    assert_eq!(stream.receive().await.unwrap_err().code(), Code::Unavailable);
 }
 
 /// `TCP_NODELAY` and the keepalive time of the server's end of a connection in this process.
 #[cfg(target_os = "linux")]
 fn socket_options(client: &Client) -> (bool, Option<Duration>) {
+    let socket = servers_end(client);
+    (socket.tcp_nodelay().unwrap(), socket.keepalive().unwrap().then(|| socket.tcp_keepalive_time().unwrap()))
+}
+
+#[cfg(target_os = "linux")]
+fn servers_end(client: &Client) -> socket2::Socket {
     use rustix::process::{PidfdFlags, PidfdGetfdFlags, getpid, pidfd_getfd, pidfd_open};
     let process = pidfd_open(getpid(), PidfdFlags::empty()).unwrap();
     let mut sockets =
         (0..1000).filter_map(|fd| pidfd_getfd(&process, fd, PidfdGetfdFlags::empty()).ok()).map(socket2::Socket::from);
-    let socket =
-        sockets.find(|socket| socket.peer_addr().is_ok_and(|peer| peer.as_socket() == Some(client.local))).unwrap();
-    (socket.tcp_nodelay().unwrap(), socket.keepalive().unwrap().then(|| socket.tcp_keepalive_time().unwrap()))
+    sockets.find(|socket| socket.peer_addr().is_ok_and(|peer| peer.as_socket() == Some(client.local))).unwrap()
 }
 
 #[cfg(target_os = "linux")]
@@ -215,7 +221,12 @@ async fn accepted_sockets_get_nodelay_and_keepalive() {
     let None = in_child("") else { return };
     let changed = echo_server(Credentials::xds_or_plaintext()).tcp_nodelay(false).tcp_keepalive(Some(9 * SECOND));
     for (setup, expected) in [
-        (Setup::default(), (true, None)),
+        (Setup::default(), (true, Some(15 * SECOND))),
+        (Setup { listener: XdsListener::builder().tcp_keepalive(None), ..Setup::default() }, (true, None)),
+        (
+            Setup { server: echo_server(Credentials::xds_or_plaintext()).tcp_keepalive(None), ..Setup::default() },
+            (true, None),
+        ),
         (
             Setup { listener: XdsListener::builder().tcp_keepalive(7 * SECOND), ..Setup::default() },
             (true, Some(7 * SECOND)),
@@ -225,6 +236,21 @@ async fn accepted_sockets_get_nodelay_and_keepalive() {
         let rig = setup.start().await;
         rig.apply_chain(ChainSpec::new("a")).await;
         assert_eq!(socket_options(&rig.connect().await), expected);
+    }
+    let server = echo_server(Credentials::xds_or_plaintext()).tcp_keepalive_interval(Some(3 * SECOND));
+    let rig = Setup { server: server.tcp_keepalive_retries(Some(4)), ..Setup::default() }.start().await;
+    rig.apply_chain(ChainSpec::new("a")).await;
+    let socket = servers_end(&rig.connect().await);
+    assert_eq!((socket.tcp_keepalive_interval().unwrap(), socket.tcp_keepalive_retries().unwrap()), (3 * SECOND, 4));
+}
+
+#[tokio::test]
+async fn optional_service_is_served_only_if_there_is_one() {
+    for (service, code) in [(Some(EchoServer::default()), Code::Ok), (None, Code::Unimplemented)] {
+        let server = XdsServer::builder(Credentials::xds_or_plaintext()).add_optional_service(service);
+        let rig = Setup { server, ..Setup::default() }.start().await;
+        rig.apply_chain(ChainSpec::new("a")).await;
+        assert_eq!(rig.dial().code(&Call::unary()).await, Some(code));
     }
 }
 

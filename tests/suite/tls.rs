@@ -116,7 +116,7 @@ async fn each_choice_of_credentials_serves_what_it_says() {
 
 #[tokio::test]
 async fn rotation_reaches_new_connections_and_one_caught_halfway_keeps_the_old_pair() {
-    let (logs, folder, authority) = (Logs::capture(), tempfile::tempdir().unwrap(), Authority::new());
+    let (logs, folder, authority) = (Logs::everything(), tempfile::tempdir().unwrap(), Authority::new());
     let (first, second) = (authority.issue(&["first"]), authority.issue(&["second"]));
     let rig = with_folder(folder.path(), &first).await;
     let mut earlier = expecting(&rig, &first, "first").connect().await.unwrap();
@@ -295,10 +295,12 @@ async fn users_provider_is_awaited_rotates_and_can_withdraw_its_certificate() {
     rig.apply_chain(ChainSpec::new("a").tls("vault")).await;
     for name in ["first", "second"] {
         let (certificate, dial) = (authority.issue(&[name]), rig.dial().tls(authority.pem(), None).server_name(name));
-        let (code, ()) = tokio::join!(dial.chain(), async {
+        let ((), chain) = tokio::join!(biased; async {
+            // The first connection is accepted while the provider has nothing.
+            until(async || rig.handle.stats().connections.accepted > 0).await;
             vault.send(Identity::from_pem(certificate.pem(), certificate.key_pem()).unwrap())
-        });
-        assert_eq!(code.as_deref(), Some("a"));
+        }, dial.chain());
+        assert_eq!(chain.as_deref(), Some("a"));
     }
     vault.fail(Error::new(ErrorKind::Certificate, "revoked"));
     assert!(

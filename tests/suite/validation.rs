@@ -145,7 +145,7 @@ fn invalid() -> Vec<(Value, &'static str)> {
         (of_host(json!({"domains": ["*a*"]})), "domains[0]: "),
         (of_host(json!({"requireTls": "ALL"})), "require_tls: "),
         (of_route(json!({"match": null})), "routes[0].match: "),
-        (of_route(json!({"match": {"pathSeparatedPrefix": "/a"}})), "routes[0].match: "),
+        (of_route(json!({"match": {"pathSeparatedPrefix": "/a/"}})), "routes[0].match.path_separated_prefix: "),
         (of_route(json!({"match": {"safeRegex": {"regex": "("}}})), "match.safe_regex: "),
         (of_route(json!({"match": {"prefix": "", "headers": [{"name": "x"}]}})), "match.headers[0]: "),
         (of_route(json!({"match": {"prefix": "", "runtimeFraction": {"defaultValue": {"denominator": 7}}}})), "denominator: "),

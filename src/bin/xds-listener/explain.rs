@@ -154,6 +154,7 @@ fn print_table(explanation: &Explanation) -> std::io::Result<()> {
         Verdict::Allowed => (Tone::Good, "allowed"),
         Verdict::Denied => (Tone::Bad, "denied"),
         Verdict::Unavailable => (Tone::Bad, "unavailable"),
+        Verdict::Refused => (Tone::Bad, "refused"),
         Verdict::Closed => (Tone::Bad, "closed"),
     };
     table.row(tone, &["verdict", &format!("{verdict}: {}", explanation.reason)]);

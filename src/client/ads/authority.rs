@@ -98,8 +98,10 @@ impl Authority {
                         throttled!(log, info, ?name, "a resource whose deletion was ignored has returned");
                     }
                     (entry.cached, entry.fault) = (Some(cached.clone()), None);
+                    entry.rejected = None;
                 }
-                Some(Outcome::Invalid(error)) => {
+                Some(Outcome::Invalid(error, rejected)) => {
+                    entry.rejected.clone_from(rejected);
                     let error = error.about(format_args!("version {version:?} from {uri} is invalid"));
                     entry.fail(FaultKind::Nacked, error, version, rules.evict_all);
                 }

@@ -41,8 +41,23 @@ pub(super) enum FaultKind {
     Timeout,
 }
 
+/// An encoding that failed validation. Control planes answer a NACK by sending it again.
+#[derive(Clone, Debug)]
+pub(super) struct Rejected {
+    pub(super) resource: Resource,
+    pub(super) error: Error,
+    pub(super) judged: std::time::Instant,
+}
+
+/// The earlier verdicts that can save validating a resource.
+pub(super) struct Known {
+    pub(super) cached: Option<Cached>,
+    pub(super) rejected: Option<Rejected>,
+}
+
 #[derive(Default)]
 pub(super) struct Entry {
+    pub(super) rejected: Option<Rejected>,
     pub(super) cached: Option<Cached>,
     pub(super) fault: Option<Fault>,
     /// An entry with none stays until the control plane has been told. A watch that starts before
@@ -54,6 +69,10 @@ impl Entry {
     /// Whether nothing at all has been heard about it.
     pub(super) fn is_requested(&self) -> bool {
         self.cached.is_none() && self.fault.is_none()
+    }
+
+    pub(super) fn known(&self) -> Known {
+        Known { cached: self.cached.clone(), rejected: self.rejected.clone() }
     }
 
     pub(super) fn is_watched(&self) -> bool {

@@ -40,6 +40,8 @@ pub(super) struct Shared {
 struct State {
     machine: Machine,
     tasks: Vec<Option<(Session, AbortHandle)>>,
+    /// How many callers are in the middle of subscribing to a list of names.
+    subscribers: usize,
 }
 
 /// Cancels a watch when dropped.
@@ -60,7 +62,7 @@ impl Shared {
         let transports: Vec<_> = transports.collect::<Result<_, _>>()?;
         let (runtime, _running) =
             start_runtime().map_err(|e| Error::new(ErrorKind::Socket, format!("cannot start the xDS client: {e}")))?;
-        let state = Mutex::new(State { tasks: vec![None; transports.len()], machine });
+        let state = Mutex::new(State { tasks: vec![None; transports.len()], machine, subscribers: 0 });
         Ok(Self {
             node: encode_node(&options.bootstrap.node),
             options,
@@ -78,13 +80,23 @@ impl Shared {
         Ok(Subscription(self.clone(), watch))
     }
 
+    /// Sends no request until `subscribe` has returned. Each request lists every name, so one for
+    /// each new name would cost both ends the square of their number.
+    pub(super) fn in_one_request<T>(&self, subscribe: impl FnOnce() -> T) -> T {
+        self.state.lock().subscribers += 1;
+        let watches = subscribe();
+        self.state.lock().subscribers -= 1;
+        self.changed.notify_waiters();
+        watches
+    }
+
     pub(super) fn read<T>(&self, read: impl FnOnce(&Machine) -> T) -> T {
         read(&self.state.lock().machine)
     }
 
     /// Feeds the machine an event, then starts and stops tasks to match the sessions it wants.
     fn update<T>(self: &Arc<Self>, event: impl FnOnce(&mut Machine, Instant) -> T) -> T {
-        let State { machine, tasks } = &mut *self.state.lock();
+        let State { machine, tasks, subscribers } = &mut *self.state.lock();
         // The caller may be in a runtime whose clock is paused.
         let result = event(machine, std::time::Instant::now().into());
         for (wanted, task) in machine.sessions().zip(tasks) {
@@ -95,7 +107,9 @@ impl Shared {
                 *task = Some((session, self.runtime.spawn(self.clone().run(session)).abort_handle()));
             }
         }
-        self.changed.notify_waiters();
+        if *subscribers == 0 {
+            self.changed.notify_waiters();
+        }
         result
     }
 
@@ -129,7 +143,10 @@ impl Shared {
     async fn send(&self, session: Session, requests: mpsc::Sender<DiscoveryRequest>) -> Infallible {
         while let Ok(room) = requests.reserve().await {
             let changed = self.changed.notified();
-            let polled = self.state.lock().machine.poll_request(session, Instant::now());
+            let polled = match &mut *self.state.lock() {
+                State { machine, subscribers: 0, .. } => machine.poll_request(session, Instant::now()),
+                _ => Err(None),
+            };
             match polled {
                 Ok(request) => {
                     // java-control-plane looks for the node in every request.

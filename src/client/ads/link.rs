@@ -13,6 +13,13 @@ use crate::{Error, ErrorKind};
 
 /// A stream that lasted this long was not part of a loop of reconnections.
 const SETTLED_STREAM: Duration = Duration::from_secs(10);
+/// A refused response is sent again at the start of each stream. One that comes this late is a new one.
+const SETTLED_REFUSAL: Duration = Duration::from_secs(120);
+/// A request lists every name. After a long list, further changes are gathered for this long per
+/// name, so that a run of them takes time in proportion to its length.
+const PAUSE_PER_NAME: Duration = Duration::from_micros(20);
+/// A list this short is sent again at once.
+const FEW_NAMES: usize = 100;
 
 pub(super) struct Link {
     pub(super) config: ServerConfig,
@@ -27,6 +34,8 @@ pub(super) struct Link {
     reconnect: Backoff,
     /// Spaces out streams that get a response and then end, as when two clients evict each other.
     reopen: Backoff,
+    /// Spaces out streams that end in a refused response, although good ones came before it.
+    refusals: Backoff,
 }
 
 #[derive(Default)]
@@ -57,6 +66,10 @@ pub(super) struct Subscription {
     pub(super) was_sent: bool,
     /// When to give up on each resource that has been asked for.
     pub(super) timers: HashMap<String, Instant>,
+    /// The earliest of them.
+    pub(super) next_timer: Option<Instant>,
+    /// A change of names waits until then.
+    rests_until: Option<Instant>,
     nonce: String,
     unsent_nack: Option<String>,
     last_nack: Option<String>,
@@ -73,6 +86,7 @@ impl Link {
             versions: HashMap::default(),
             counts: Counts::default(),
             reconnect: Backoff::grpc(),
+            refusals: Backoff::grpc(),
             reopen: Backoff::doubling(Duration::from_millis(50), Duration::from_secs(5)),
         }
     }
@@ -91,7 +105,8 @@ impl Link {
     /// Notes that the names of a type have changed.
     pub(super) fn resubscribe(&mut self, type_url: &str, now: Instant) {
         if let Some(stream) = &mut self.stream {
-            stream.types.entry(type_url.into()).or_insert_with(Subscription::new).due = Some(now);
+            let subscription = stream.types.entry(type_url.into()).or_insert_with(Subscription::new);
+            subscription.send_by(subscription.rests_until.unwrap_or(now).max(now));
         }
     }
 
@@ -108,8 +123,13 @@ impl Link {
 
     /// Says how long to wait before the next stream. A57: only a stream with no response is a failure.
     pub(super) fn close(&mut self, ending: &Ending, now: Instant) -> Duration {
-        if let Some(stream) = self.stream.take().filter(|stream| stream.answered && matches!(ending, Ending::Lost(_))) {
-            if now >= stream.opened + SETTLED_STREAM {
+        let stream = self.stream.take();
+        let age = stream.as_ref().map_or(Duration::ZERO, |stream| now.saturating_duration_since(stream.opened));
+        if age >= SETTLED_REFUSAL {
+            self.refusals.reset();
+        }
+        if stream.is_some_and(|stream| stream.answered) && matches!(ending, Ending::Lost(_)) {
+            if age >= SETTLED_STREAM {
                 self.reopen.reset();
             }
             return self.reopen.next_delay();
@@ -122,7 +142,10 @@ impl Link {
         let error = Error::new(ErrorKind::Unavailable, error);
         self.counts.failures += u64::from(self.outage.replace(error).is_none());
         self.counts.connected = false;
-        self.reconnect.next_delay()
+        match ending {
+            Ending::Lost(_) => self.reconnect.next_delay(),
+            Ending::Refused(_) => self.refusals.next_delay(),
+        }
     }
 }
 
@@ -132,6 +155,8 @@ impl Subscription {
             due: None,
             was_sent: false,
             timers: HashMap::default(),
+            next_timer: None,
+            rests_until: None,
             nonce: String::new(),
             unsent_nack: None,
             last_nack: None,
@@ -147,9 +172,15 @@ impl Subscription {
             self.nack_pause.reset();
         }
         // Snapshot caches answer a NACK with the same resource at once.
-        self.due = Some(if repeats { now + self.nack_pause.next_delay() } else { now });
+        let pause = if repeats { self.nack_pause.next_delay() } else { Duration::ZERO };
+        self.send_by(now + pause);
         (self.nonce, self.unsent_nack, self.last_nack) = (nonce, nack.clone(), nack);
         repeats
+    }
+
+    /// Never puts off a request that is due sooner.
+    fn send_by(&mut self, time: Instant) {
+        self.due = Some(self.due.map_or(time, |due| due.min(time)));
     }
 
     pub(super) fn request(
@@ -157,8 +188,10 @@ impl Subscription {
         type_url: &str,
         names: Vec<String>,
         version: String,
+        now: Instant,
     ) -> pb::discovery::DiscoveryRequest {
         self.was_sent = true;
+        self.rests_until = (names.len() > FEW_NAMES).then(|| now + PAUSE_PER_NAME.mul_f64(names.len() as f64));
         let code = tonic::Code::InvalidArgument as i32;
         pb::discovery::DiscoveryRequest {
             type_url: type_url.into(),

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::authority::{Authority, DataErrors};
-use super::cache::{Cached, Entry, FaultKind, Sink};
+use super::cache::{Entry, FaultKind, Known, Sink};
 use super::link::{Ending, Link};
 use super::response::{Outcome, Response};
 use crate::bootstrap::{ServerConfig, authority_of, canonical_name};
@@ -180,7 +180,7 @@ impl Machine {
         }
         let (valid, invalid) = link.counts.updates.entry(response.type_url.clone()).or_default();
         *valid += response.outcomes.values().filter(|outcome| matches!(outcome, Outcome::Valid(_))).count() as u64;
-        *invalid += response.outcomes.values().filter(|outcome| matches!(outcome, Outcome::Invalid(_))).count() as u64;
+        *invalid += response.outcomes.values().filter(|outcome| matches!(outcome, Outcome::Invalid(..))).count() as u64;
         *invalid += response.nameless.len() as u64;
         true
     }
@@ -191,9 +191,13 @@ impl Machine {
         let (uri, is_transient) = (link.config.uri.clone(), link.config.features.timer_is_transient);
         let (mut expired, mut next) = (Vec::new(), None::<Instant>);
         for (type_url, subscription) in &mut link.stream.as_mut()?.types {
-            let due = subscription.timers.extract_if(|_, deadline| *deadline <= now);
-            expired.extend(due.map(|(name, _)| (type_url.clone(), name)));
-            next = subscription.timers.values().copied().chain(next).min();
+            // This runs after every event, so the timers are searched only when one is due.
+            if subscription.next_timer.is_some_and(|deadline| deadline <= now) {
+                let due = subscription.timers.extract_if(|_, deadline| *deadline <= now);
+                expired.extend(due.map(|(name, _)| (type_url.clone(), name)));
+                subscription.next_timer = subscription.timers.values().copied().min();
+            }
+            next = subscription.next_timer.into_iter().chain(next).min();
         }
         for (type_url, name) in expired {
             let authority = self.authorities.get_mut(&authority_of(&name)).filter(|a| a.uses(session.link));
@@ -237,10 +241,11 @@ impl Machine {
                     }
                 }
             }
+            subscription.next_timer = subscription.timers.values().copied().min();
             // As a stream's first request, an empty list would ask for everything.
             if !names.is_empty() || subscription.was_sent {
                 let version = link.versions.get(type_url).cloned().unwrap_or_default();
-                return Ok(subscription.request(type_url, names, version));
+                return Ok(subscription.request(type_url, names, version, now));
             }
         }
         Err(stream.types.values().filter_map(|subscription| subscription.due).min())
@@ -251,10 +256,10 @@ impl Machine {
         self.links.iter().enumerate().map(|(link, state)| Some(Session { link, id: state.session? }))
     }
 
-    /// `None` if nobody asked this control plane for the resource, and otherwise what is cached.
-    pub(super) fn lookup(&self, session: Session, type_url: &str, name: &str) -> Option<Option<Cached>> {
+    /// `None` if nobody asked this control plane for the resource, and otherwise what is known of it.
+    pub(super) fn lookup(&self, session: Session, type_url: &str, name: &str) -> Option<Known> {
         let authority = self.authorities.get(&authority_of(name)).filter(|authority| authority.uses(session.link))?;
-        Some(authority.entries.get(type_url)?.get(name)?.cached.clone())
+        Some(authority.entries.get(type_url)?.get(name)?.known())
     }
 
     /// Every watched resource: its authority, type URL, name and state.

@@ -124,6 +124,10 @@ impl XdsClient for AdsClient {
         })
     }
 
+    fn watch_many_routes(&self, names: &[&str]) -> Vec<Watch<RouteConfiguration>> {
+        self.0.in_one_request(|| names.iter().map(|name| self.watch_routes(name)).collect())
+    }
+
     fn node_id(&self) -> Option<String> {
         Some(self.0.options.bootstrap.node_id().to_owned())
     }

@@ -1,11 +1,11 @@
 //! Validates a `DiscoveryResponse`. This is the slow part, and it runs with no lock held.
 
 use std::collections::BTreeMap;
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 
-use super::cache::{Cached, Value};
+use super::cache::{Cached, Known, Rejected, Value};
 use crate::bootstrap::canonical_name;
 use crate::resource::pb;
 use crate::{Error, ErrorKind, Resource, Validator, text};
@@ -14,6 +14,9 @@ use crate::{Error, ErrorKind, Resource, Validator, text};
 const MAX_NACK_BYTES: usize = 64 << 10;
 /// A smaller response may lie in a buffer that was made for a far larger one.
 const MIN_SLICE_BYTES: usize = 1 << 20;
+/// How long a rejection stands for the same bytes. Not for ever: the application's checks may change
+/// their minds, and other resources may make room for its regexes.
+const REJECTION_LIFETIME: Duration = Duration::from_secs(60);
 
 pub(super) struct Response {
     pub(super) type_url: String,
@@ -27,27 +30,28 @@ pub(super) struct Response {
 
 pub(super) enum Outcome {
     Valid(Cached),
-    Invalid(Error),
+    /// With the encoding, if that is what is at fault.
+    Invalid(Error, Option<Rejected>),
     /// An entry of `resource_errors`.
     Reported(tonic::Code, String),
 }
 
 impl Response {
     /// `lookup` takes a type URL and a name. It gives `None` if nobody asked for the resource, and
-    /// otherwise what is cached.
+    /// otherwise what is known of it.
     pub(super) fn validate(
         bytes: &Bytes,
         validator: &Validator,
-        lookup: impl Fn(&str, &str) -> Option<Option<Cached>>,
+        lookup: impl Fn(&str, &str) -> Option<Known>,
     ) -> Result<Self, Error> {
         let (message, resources) = validator.response(bytes)?;
         let (type_url, version) = (message.type_url, message.version_info);
         let (mut outcomes, mut nameless) = (BTreeMap::new(), Vec::new());
-        let mut record = |name: String, outcome: &dyn Fn(Option<Cached>) -> Outcome| {
-            let Some(cached) = lookup(&type_url, &name) else { return };
+        let mut record = |name: String, outcome: &dyn Fn(Known) -> Outcome| {
+            let Some(known) = lookup(&type_url, &name) else { return };
             let outcome = match outcomes.contains_key(&name) {
-                true => Outcome::Invalid(Error::new(ErrorKind::InvalidResource, "it is in the response twice")),
-                false => outcome(cached),
+                true => Outcome::Invalid(Error::new(ErrorKind::InvalidResource, "it is in the response twice"), None),
+                false => outcome(known),
             };
             outcomes.insert(name, outcome);
         };
@@ -58,13 +62,7 @@ impl Response {
             let encoding = if fills_buffer { bytes.slice_ref(encoding) } else { Bytes::copy_from_slice(encoding) };
             match Resource::from_shared_any(its_type.into(), encoding) {
                 Ok(resource) if pb::type_name(resource.type_url()) == pb::type_name(&type_url) => {
-                    record(canonical_name(resource.name()), &|cached| match value_of(&resource, cached, validator) {
-                        Ok(value) => {
-                            let (resource, version) = (resource.clone(), version.clone());
-                            Outcome::Valid(Cached { resource, value, version, received: SystemTime::now() })
-                        }
-                        Err(error) => Outcome::Invalid(error),
-                    });
+                    record(canonical_name(resource.name()), &|known| judge(&resource, &version, known, validator));
                 }
                 Ok(other) => nameless.push(format!("resources[{index}]: its type is {:?}", other.type_url())),
                 Err(error) => nameless.push(format!("resources[{index}]: {error}")),
@@ -84,7 +82,7 @@ impl Response {
     /// The text of the NACK, or `None` for an ACK.
     pub(super) fn nack(&self) -> Option<String> {
         let named = self.outcomes.iter().filter_map(|(name, outcome)| match outcome {
-            Outcome::Invalid(error) => Some(format!("{name:?}: {error}")),
+            Outcome::Invalid(error, _) => Some(format!("{name:?}: {error}")),
             _ => None,
         });
         let mut faults = named.chain(self.nameless.iter().cloned()).map(|fault| text::one_line(&fault));
@@ -96,6 +94,19 @@ impl Response {
             nack += &format!("; {fault}");
         }
         Some(nack)
+    }
+}
+
+fn judge(resource: &Resource, version: &str, known: Known, validator: &Validator) -> Outcome {
+    let stands = |rejected: &Rejected| rejected.judged.elapsed() < REJECTION_LIFETIME && rejected.resource == *resource;
+    if let Some(rejected) = known.rejected.filter(stands) {
+        return Outcome::Invalid(rejected.error.clone(), Some(rejected));
+    }
+    let verdict = value_of(resource, known.cached, validator);
+    let resource = resource.clone();
+    match verdict {
+        Ok(value) => Outcome::Valid(Cached { resource, value, version: version.into(), received: SystemTime::now() }),
+        Err(error) => Outcome::Invalid(error.clone(), Some(Rejected { resource, error, judged: Instant::now() })),
     }
 }
 

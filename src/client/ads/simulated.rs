@@ -93,6 +93,12 @@ impl Simulated {
             - self.now
     }
 
+    /// Gives up on a response, and gives the wait until the next attempt.
+    pub(super) fn refuse(&mut self, link: usize) -> Duration {
+        let ending = Ending::Refused("it is too large".into());
+        self.machine.handle_disconnected(self.session(link), &ending, self.now).unwrap() - self.now
+    }
+
     pub(crate) fn requests(&mut self, link: usize) -> Vec<DiscoveryRequest> {
         std::iter::from_fn(|| self.machine.poll_request(self.session(link), self.now).ok()).collect()
     }

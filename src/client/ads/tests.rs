@@ -310,3 +310,30 @@ fn authorities_share_equal_servers_and_names_are_canonical() {
     assert_eq!(labels, ["#old", "own", "same"]);
     assert!(client.machine.handle_watch(LDS, "xdstp://unknown/t/x", Box::new(|_| ()), client.now).is_err());
 }
+
+#[test]
+fn refused_responses_bring_a_growing_wait_though_good_ones_come_between() {
+    let client = &mut client(&[]);
+    let _watched = client.watch_listener("a");
+    let waits: Vec<_> = (0..5)
+        .map(|_| {
+            open(client, 0);
+            client.respond(0, LDS, &[valid("a")]);
+            client.refuse(0).as_secs_f64()
+        })
+        .collect();
+    assert!(waits[0] <= 1.2 && waits[4] >= 5.2, "{waits:?}");
+}
+
+#[test]
+fn changes_to_a_long_list_of_names_are_gathered() {
+    let client = &mut client(&[]);
+    let mut watched: Vec<_> = (0..1000).map(|n| client.watch_routes(&n.to_string())).collect();
+    open(client, 0);
+    for watch in watched.drain(1..) {
+        client.unwatch(watch);
+        assert_eq!(sent(client, 0), [""; 0]);
+    }
+    client.advance(0.021);
+    assert_eq!(sent(client, 0), ["0"]);
+}

@@ -12,7 +12,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -23,6 +23,8 @@ use crate::{
 
 /// A change is read once the files have stood still for this long, which outlasts an ordinary save.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// Files that failed are read again after this many times what the attempt took, so at 2% of a core.
+const RETRY_SPACING: u32 = 50;
 
 impl Resource {
     /// Reads resources in proto JSON or YAML: one resource, a list, several YAML documents, a
@@ -140,15 +142,36 @@ type Fingerprint = Vec<Option<(u64, u64, [i64; 4])>>;
 impl Shared {
     fn follow(&self, mut read_at: Fingerprint, stopped: &mpsc::Receiver<()>) {
         let mut seen = read_at.clone();
+        // A failure may have a cause outside the files, such as a lack of descriptors.
+        let mut retry_at = None;
         while stopped.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
             let before = std::mem::replace(&mut seen, self.fingerprint());
-            if seen == before && seen != read_at {
-                let loaded = self.load();
-                if self.fingerprint() == seen {
-                    read_at.clone_from(&seen);
-                    self.state.lock().update(loaded);
-                }
+            let began = Instant::now();
+            let is_due = seen != read_at || retry_at.is_some_and(|time| time <= began);
+            if seen != before || !is_due {
+                continue;
             }
+            let loaded = self.load();
+            if self.fingerprint() == seen {
+                read_at.clone_from(&seen);
+                retry_at = loaded.is_err().then(|| began + began.elapsed() * RETRY_SPACING);
+                self.update(loaded);
+            }
+        }
+    }
+
+    fn update(&self, loaded: Result<Content, Error>) {
+        let problem = loaded.as_ref().err().cloned();
+        let mut state = self.state.lock();
+        if problem.is_some() && problem == state.problem {
+            return;
+        }
+        state.update(loaded);
+        let version = state.version;
+        drop(state);
+        match problem {
+            Some(error) => tracing::warn!(%error, "the resource files are unusable; the last good ones stay in use"),
+            None => tracing::info!(version, "reloaded the resource files"),
         }
     }
 
@@ -185,10 +208,6 @@ impl State {
     fn update(&mut self, loaded: Result<Content, Error>) {
         self.problem = loaded.map(|content| self.content = content).err();
         self.version += u64::from(self.problem.is_none());
-        match &self.problem {
-            Some(error) => tracing::warn!(%error, "the resource files are unusable; the last good ones stay in use"),
-            None => tracing::info!(version = self.version, "reloaded the resource files"),
-        }
         self.listeners.retain(|_, sender| sender.is_watched());
         self.routes.retain(|_, sender| sender.is_watched());
         // Routes first, so that a Listener finds the ones that were saved with it.

@@ -1,8 +1,8 @@
 //! The costly parts of a Listener, compiled once for all its chains and kept for its next version.
 //!
 //! Each use of a part counts against the limits as if it had been compiled again. So they bound the
-//! work of whatever examines the uses, and no NACK depends on what came before. Only the parts in
-//! use are kept.
+//! work of whatever examines the uses, and a resource exceeds them whatever came before. Only the
+//! parts in use are kept.
 
 use std::fmt;
 use std::sync::Arc;
@@ -54,10 +54,16 @@ impl Decoder<'_> {
         self.share(bytes, earlier, |own| &mut own.tables, |decoder, bytes| Ok(decoder.route_table(bytes)?.1.into()))
     }
 
-    pub(super) fn shared_regex(&mut self, source: &str, compile: impl FnOnce() -> Result<Regex>) -> Result<Regex> {
-        let known = self.compiled.regexes.get(source).or_else(|| self.earlier?.regexes.get(source));
-        let regex = known.cloned().map_or_else(compile, Ok)?;
+    pub(super) fn shared_regex(&mut self, source: &str) -> Result<Regex> {
+        let (pool, limits) = (&self.settings.regexes, &self.settings.options.limits);
+        let known = pool.get(source);
+        let is_new = known.is_none();
+        let unusable = |cause| format!("{} is not a usable RE2 pattern: {cause}", crate::text::quoted(source));
+        let regex = known.map_or_else(|| pool.compile(source, limits).map_err(unusable), Ok)?;
         self.count_regex(&regex)?;
+        if is_new {
+            pool.check_room(limits)?;
+        }
         self.regexes_of_part.push(regex.clone());
         Ok(regex)
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 
+use super::head::head_rules;
 use super::{Decoder, Locate, Result, each, invalid, reject_if_set};
 use crate::policy::{HttpSettings, RbacFilter, RouteSource};
 use crate::resource::pb;
@@ -50,6 +51,7 @@ impl Decoder<'_> {
             ("xff_num_trusted_hops", manager.xff_num_trusted_hops != 0),
             ("original_ip_detection_extensions", !manager.original_ip_detection_extensions.is_empty()),
         ])?;
+        let head = head_rules(&manager)?;
         let routes = match (manager.route_specifier, inline.next(), inline.next()) {
             (None, Some(inline), None) => RouteSource::Inline(self.shared_table(inline).at("route_config")?),
             (Some(RouteSpecifier::Rds(rds)), None, _) => RouteSource::Rds(rds_name(rds).at("rds")?),
@@ -72,7 +74,7 @@ impl Decoder<'_> {
             Filter::Rbac(rbac) => Ok((name, rbac)),
             Filter::Router => invalid(format_args!("the router {name:?} is not in last place")).at("http_filters"),
         });
-        Ok(HttpSettings { filters: filters.collect::<Result<_>>()?, router_name, routes })
+        Ok(HttpSettings { filters: filters.collect::<Result<_>>()?, router_name, routes, head })
     }
 
     pub(super) fn named_filter(&mut self, bytes: &[u8]) -> Result<NamedFilter> {

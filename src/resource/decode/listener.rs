@@ -122,7 +122,14 @@ impl<'a> Decoder<'a> {
                         "gRFC A36 allows no listener filter; ValidatorBuilder::tls_inspector accepts this one",
                     );
                 }
-                reject_if_set(&[("filter_disabled", filter.filter_disabled.is_some())])
+                let inspector: pb::tls_inspector::TlsInspector = self.decode(&any.value).at("typed_config")?;
+                reject_if_set(&[
+                    ("filter_disabled", filter.filter_disabled.is_some()),
+                    (
+                        "typed_config.close_connection_on_client_hello_parsing_errors",
+                        inspector.close_connection_on_client_hello_parsing_errors,
+                    ),
+                ])
             }
             _ => invalid(format_args!("the listener filter {:?} is not supported", filter.name)),
         })?;

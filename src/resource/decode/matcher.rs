@@ -5,8 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::{Decoder, Locate, Result, invalid};
-use crate::limits::Limit;
-use crate::matcher::{Place, Regex, StringMatcher, ValueMatcher};
+use crate::matcher::{Place, StringMatcher, ValueMatcher};
 use crate::policy::{HeaderKey, HeaderMatcher};
 use crate::resource::pb;
 use crate::resource::pb::matcher::string_matcher::MatchPattern;
@@ -52,9 +51,7 @@ impl Decoder<'_> {
     }
 
     pub(super) fn regex(&mut self, source: String) -> Result<StringMatcher> {
-        let size = self.budget(Limit::RegexBytes);
-        let unusable = |cause| format!("{} is not a usable RE2 pattern: {cause}", crate::text::quoted(&source));
-        self.shared_regex(&source, || Ok(Regex::new(&source, size).map_err(unusable)?)).map(StringMatcher::Regex)
+        self.shared_regex(&source).map(StringMatcher::Regex)
     }
 }
 

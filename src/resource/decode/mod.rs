@@ -2,6 +2,7 @@
 
 mod chain_match;
 mod compiled;
+mod head;
 mod http;
 mod invalid;
 mod listener;

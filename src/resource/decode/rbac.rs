@@ -62,7 +62,9 @@ impl Decoder<'_> {
 
     fn permission(&mut self, permission: pb::rbac::Permission, mut depth: Budget) -> Result<Rule> {
         depth.spend(1)?;
-        let mut nested = |field, set: pb::rbac::permission::Set| each(field, set.rules, |r| self.permission(r, depth));
+        let mut nested = |field, set: pb::rbac::permission::Set| {
+            non_empty(each(field, set.rules, |rule| self.permission(rule, depth))?, field)
+        };
         match permission.rule {
             Some(Permission::Any(flag)) => always(flag),
             Some(Permission::AndRules(set)) => Ok(combine(Rule::All, nested("and_rules.rules", set)?)),
@@ -86,7 +88,9 @@ impl Decoder<'_> {
 
     fn principal(&mut self, principal: pb::rbac::Principal, mut depth: Budget) -> Result<Rule> {
         depth.spend(1)?;
-        let mut nested = |field, set: pb::rbac::principal::Set| each(field, set.ids, |id| self.principal(id, depth));
+        let mut nested = |field, set: pb::rbac::principal::Set| {
+            non_empty(each(field, set.ids, |id| self.principal(id, depth))?, field)
+        };
         let remote = |range, field| ip_range(&range).map(Rule::RemoteIp).at(field);
         match principal.identifier {
             Some(Principal::Any(flag)) => always(flag),
@@ -176,6 +180,11 @@ fn combine(operator: fn(Box<[Rule]>) -> Rule, rules: Vec<Rule>) -> Rule {
 /// Envoy's API allows only `true`. Reading `false` as "anyone" would fail open.
 fn always(flag: bool) -> Result<Rule> {
     if flag { Ok(Rule::Always) } else { invalid("it must be true").at("any") }
+}
+
+/// Envoy's API asks for a member. An AND of nothing, or the negation of an OR of nothing, matches everyone.
+fn non_empty(rules: Vec<Rule>, field: &str) -> Result<Vec<Rule>> {
+    if rules.is_empty() { invalid("it is empty").at(field) } else { Ok(rules) }
 }
 
 fn unsupported() -> Result<Rule> {

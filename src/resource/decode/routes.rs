@@ -6,8 +6,12 @@ use std::mem::take;
 use super::http::Config;
 use super::{Decoder, Locate, Result, each, invalid, reject_if_set};
 use crate::matcher::{Place, StringMatcher};
-use crate::policy::{HeaderKey, OverrideKeys, Overrides, RbacFilter, Route, RouteTable, VirtualHost, is_valid_domain};
+use crate::policy::{
+    HeaderKey, Lookup, OverrideKeys, Overrides, QueryMatcher, QueryTest, RbacFilter, Route, RouteTable, VirtualHost,
+    is_valid_domain,
+};
 use crate::resource::pb;
+use crate::resource::pb::route::query_parameter_matcher::QueryParameterMatchSpecifier;
 use crate::resource::pb::route::route::Action;
 use crate::resource::pb::route::route_action::ClusterSpecifier;
 use crate::resource::pb::route::route_match::PathSpecifier;
@@ -28,25 +32,34 @@ impl Decoder<'_> {
     pub(in crate::resource) fn route_table(&mut self, bytes: &[u8]) -> Result<(String, RouteTable)> {
         let mut config = pb::route::RouteConfiguration::default();
         let [hosts] = self.merge_around(&mut config, bytes, [VIRTUAL_HOSTS_TAG])?;
-        for (name, any) in sorted(&config.typed_per_filter_config) {
-            // A39 does not read this level, but an authorization policy must not vanish.
-            let config = self.unwrap_override(any).and_then(|(config, _)| self.classify(&config));
-            if !matches!(config, Ok((Config::Router | Config::ClientOnly | Config::Unknown, _))) {
-                return invalid("an RBAC override belongs on a virtual host or a route")
-                    .at(format_args!("{OVERRIDES}[{name:?}]"));
-            }
-        }
+        reject_if_set(&[
+            ("vhds", config.vhds.is_some()),
+            ("internal_only_headers", !config.internal_only_headers.is_empty()),
+            ("route_specifiers", !config.route_specifiers.is_empty()),
+        ])?;
+        // gRFC A39 does not read this level.
+        self.reject_guards(&config.typed_per_filter_config, "an RBAC override belongs on a virtual host or a route")?;
         self.routes.spend(hosts.len()).at("virtual_hosts")?;
         let mut keys = OverrideKeys::default();
         let hosts = each("virtual_hosts", hosts, |bytes| self.virtual_host(bytes, &mut keys))?;
-        Ok((config.name, RouteTable::new(hosts, keys)))
+        let host_header = Some(&config.vhost_header).filter(|name| !name.is_empty());
+        let lookup = Lookup {
+            host_header: host_header.map(|name| HeaderKey::new(&name.to_ascii_lowercase()).into()),
+            ignores_port: config.ignore_port_in_host_matching,
+            ignores_path_parameters: config.ignore_path_parameters_in_path_matching,
+        };
+        Ok((config.name, RouteTable::new(hosts, keys, lookup)))
     }
 
     fn virtual_host(&mut self, bytes: &[u8], keys: &mut OverrideKeys) -> Result<VirtualHost> {
         let mut host = pb::route::VirtualHost::default();
         let [routes] = self.merge_around(&mut host, bytes, [ROUTES_TAG])?;
         self.routes.spend(routes.len()).at("routes")?;
-        reject_if_set(&[("require_tls", host.require_tls != 0)])?;
+        reject_if_set(&[
+            ("require_tls", host.require_tls != 0),
+            ("matcher", host.matcher.is_some()),
+            ("route_specifiers", !host.route_specifiers.is_empty()),
+        ])?;
         let domains = each("domains", host.domains, |mut domain| {
             if !is_valid_domain(&domain) {
                 return invalid(format_args!(
@@ -68,17 +81,30 @@ impl Decoder<'_> {
     fn route(&mut self, bytes: &[u8], keys: &mut OverrideKeys, widened_by: &mut Option<&str>) -> Result<Option<Route>> {
         let mut route = pb::route::Route::default();
         self.merge_around(&mut route, bytes, [])?;
+        reject_if_set(&[("route_specifiers", !route.route_specifiers.is_empty())])?;
         let matcher = route.r#match.as_mut().at("match")?;
-        if !matcher.query_parameters.is_empty() {
-            return Ok(None);
-        }
+        let is_separated = matches!(matcher.path_specifier, Some(PathSpecifier::PathSeparatedPrefix(_)));
         let ignore_case = matcher.case_sensitive.is_some_and(|flag| !flag.value);
         let text = |place, text: String| StringMatcher::Text { place, text: text.into(), ignore_case };
         let path = match matcher.path_specifier.take() {
             Some(PathSpecifier::Prefix(prefix)) => text(Place::Start, prefix),
+            Some(PathSpecifier::PathSeparatedPrefix(prefix)) => {
+                if prefix.is_empty() || prefix.ends_with('/') || prefix.contains(['?', '#']) {
+                    return invalid("it must be a path with no slash at its end").at("match.path_separated_prefix");
+                }
+                text(Place::Start, prefix)
+            }
             Some(PathSpecifier::Path(path)) => text(Place::Whole, path),
             Some(PathSpecifier::SafeRegex(regex)) => self.regex(regex.regex).at("match.safe_regex")?,
-            _ => return invalid("one of prefix, path and safe_regex must be set").at("match"),
+            Some(PathSpecifier::ConnectMatcher(_)) => {
+                return invalid("it is not supported").at("match.connect_matcher");
+            }
+            Some(PathSpecifier::PathMatchPolicy(_)) => {
+                return invalid("it is not supported").at("match.path_match_policy");
+            }
+            None => {
+                return invalid("one of prefix, path, path_separated_prefix and safe_regex must be set").at("match");
+            }
         };
         let headers = each("match.headers", take(&mut matcher.headers), |header| {
             let mut header = self.header_matcher(header)?;
@@ -87,11 +113,12 @@ impl Decoder<'_> {
             }
             Ok(header)
         })?;
+        let query = each("match.query_parameters", take(&mut matcher.query_parameters), |it| self.query_matcher(it))?;
         let fraction = matcher.runtime_fraction.take().map(millionths).transpose().at("match.runtime_fraction")?;
         if let Some(Action::Route(action)) = &route.action
             && !check_forwarding(action).at("route")?
         {
-            return Ok(None);
+            return self.check_skipped(&route.typed_per_filter_config).map(|()| None);
         }
 
         let overrides = self.overrides(&route.typed_per_filter_config, keys)?;
@@ -111,7 +138,46 @@ impl Decoder<'_> {
             .at(OVERRIDES);
         }
         let serves = matches!(route.action, Some(Action::NonForwardingAction(_)));
-        Ok(Some(Route { name: route.name, path, headers: headers.into(), fraction, serves, overrides }))
+        Ok(Some(Route {
+            name: route.name,
+            path,
+            is_separated,
+            headers: headers.into(),
+            query: query.into(),
+            fraction,
+            serves,
+            overrides,
+        }))
+    }
+
+    fn query_matcher(&mut self, parameter: pb::route::QueryParameterMatcher) -> Result<QueryMatcher> {
+        if parameter.name.is_empty() {
+            return invalid("it is empty").at("name");
+        }
+        let test = match parameter.query_parameter_match_specifier {
+            None => QueryTest::Present(true),
+            Some(QueryParameterMatchSpecifier::PresentMatch(is_present)) => QueryTest::Present(is_present),
+            Some(QueryParameterMatchSpecifier::StringMatch(matcher)) => {
+                QueryTest::Value(self.string_matcher(matcher).at("string_match")?)
+            }
+        };
+        Ok(QueryMatcher { name: parameter.name, test })
+    }
+
+    /// A skipped route's requests go to a later one, and so would escape its override.
+    fn check_skipped(&self, configs: &HashMap<String, pb::Any>) -> Result<()> {
+        self.reject_guards(configs, "gRFC A28 skips a route with this action, so its RBAC override would not apply")
+    }
+
+    /// For overrides that are never read: an authorization policy must not vanish.
+    fn reject_guards(&self, configs: &HashMap<String, pb::Any>, reason: &str) -> Result<()> {
+        for (name, any) in sorted(configs) {
+            let config = self.unwrap_override(any).and_then(|(config, _)| self.classify(&config));
+            if !matches!(config, Ok((Config::Router | Config::ClientOnly | Config::Unknown, _))) {
+                return invalid(reason).at(format_args!("{OVERRIDES}[{name:?}]"));
+            }
+        }
+        Ok(())
     }
 
     fn overrides(&mut self, configs: &HashMap<String, pb::Any>, keys: &mut OverrideKeys) -> Result<Overrides> {

@@ -39,6 +39,7 @@ impl Decoder<'_> {
     fn sources(&self, common: pb::tls::CommonTlsContext) -> Result<(Source, Option<Source>)> {
         reject_if_set(&[
             ("tls_params", common.tls_params.is_some()),
+            ("custom_tls_certificate_selector", common.custom_tls_certificate_selector.is_some()),
             ("custom_handshaker", common.custom_handshaker.is_some()),
         ])?;
         let identity =

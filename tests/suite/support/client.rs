@@ -187,7 +187,9 @@ impl Client {
         local: SocketAddr,
         dial: &Dial,
     ) -> Result<Self, Failure> {
-        let (sender, mut driver) = h2::client::Builder::new().initial_window_size(dial.window).handshake(io).await?;
+        let mut builder = h2::client::Builder::new();
+        builder.initial_window_size(dial.window).initial_connection_window_size(1 << 30);
+        let (sender, mut driver) = builder.data_frame_budget(usize::MAX).handshake(io).await?;
         let (mut pings, mut connection) = (driver.ping_pong().unwrap(), JoinSet::new());
         connection.spawn(async { _ = driver.await });
         if dial.is_confirmed {
@@ -205,6 +207,23 @@ impl Client {
         let mut sender = self.sender.clone().ready().await.map_err(lost)?;
         let (response, send) = sender.send_request(request.body(()).unwrap(), false).map_err(lost)?;
         Ok(Stream { send, response: Some(response), body: None, buffer: Vec::new() })
+    }
+
+    /// Any request. It gives the response's head and body, or the error that cut it short.
+    pub(crate) async fn fetch(&self, request: http::Request<&[u8]>) -> Result<http::Response<String>, h2::Error> {
+        let (head, body) = request.into_parts();
+        let mut sender = self.sender.clone().ready().await?;
+        let (response, mut send) = sender.send_request(http::Request::from_parts(head, ()), body.is_empty())?;
+        if !body.is_empty() {
+            send.send_data(Bytes::copy_from_slice(body), true)?;
+        }
+        let (head, mut body) = response.await?.into_parts();
+        let mut bytes = Vec::new();
+        while let Some(data) = body.data().await.transpose()? {
+            body.flow_control().release_capacity(data.len())?;
+            bytes.extend(data);
+        }
+        Ok(http::Response::from_parts(head, String::from_utf8_lossy(&bytes).into()))
     }
 
     pub(crate) async fn call(&self, call: &Call, text: &str) -> Result<String, Status> {
@@ -241,7 +260,9 @@ impl Client {
     }
 
     pub(crate) async fn closed(&mut self) {
-        self.connection.join_next().await;
+        // Bounded, or a later deadline would close it too. The benchmarks share this file, but not `promptly`.
+        let closed = tokio::time::timeout(std::time::Duration::from_secs(10), self.connection.join_next());
+        closed.await.expect("it should have been closed by now");
     }
 }
 

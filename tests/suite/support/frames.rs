@@ -3,7 +3,7 @@
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use super::Dial;
+use super::{Dial, promptly};
 
 pub(crate) const DATA: u8 = 0;
 pub(crate) const HEADERS: u8 = 1;
@@ -11,6 +11,7 @@ pub(crate) const RST_STREAM: u8 = 3;
 pub(crate) const SETTINGS: u8 = 4;
 pub(crate) const PING: u8 = 6;
 pub(crate) const GOAWAY: u8 = 7;
+pub(crate) const WINDOW_UPDATE: u8 = 8;
 pub(crate) const END_OR_ACK: u8 = 1;
 pub(crate) const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 
@@ -90,6 +91,18 @@ impl Frames {
         }
     }
 
+    /// Waits until the server has read all that was sent, and gives the frames that it sent meanwhile.
+    pub(crate) async fn round_trip(&mut self) -> Vec<Frame> {
+        self.send(&frame(PING, 0, 0, &[0; 8])).await;
+        let mut frames = Vec::new();
+        loop {
+            match self.next().await.expect("the connection is open") {
+                Frame { kind: PING, flags: END_OR_ACK, .. } => return frames,
+                frame => frames.push(frame),
+            }
+        }
+    }
+
     /// Whether a handler answers the call: a refusal ends the stream with no DATA.
     pub(crate) async fn is_served(&mut self, stream: u32) -> bool {
         while let Some(frame) = self.next().await {
@@ -101,13 +114,13 @@ impl Frames {
     }
 
     pub(crate) async fn closed(&mut self) {
-        while self.next().await.is_some() {}
+        promptly(async { while self.next().await.is_some() {} }).await;
     }
 }
 
 /// Waits until the peer closes, and gives whatever it sent first.
 pub(crate) async fn rest_of(mut stream: impl tokio::io::AsyncRead + Unpin) -> Vec<u8> {
     let mut bytes = Vec::new();
-    let _ = stream.read_to_end(&mut bytes).await;
+    let _ = promptly(stream.read_to_end(&mut bytes)).await;
     bytes
 }

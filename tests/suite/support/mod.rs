@@ -119,6 +119,49 @@ impl Rig {
     }
 }
 
+/// Runs any server, on a listener whose one chain is given in proto JSON.
+pub(crate) async fn serve_chain<F>(
+    builder: ListenerBuilder,
+    chain: serde_json::Value,
+    serve: impl FnOnce(XdsListener) -> F,
+) -> Served
+where
+    F: Future<Output: Send> + Send + 'static,
+{
+    let xds = MemoryClient::default();
+    let listener = builder.build(bind("127.0.0.1:0"), xds.clone()).unwrap();
+    let served = Served { xds, handle: listener.handle(), dial: Dial::to(listener.local_addr()) };
+    tokio::spawn(serve(listener));
+    served.apply(chain).await;
+    served
+}
+
+pub(crate) struct Served {
+    xds: MemoryClient,
+    pub(crate) handle: ListenerHandle,
+    pub(crate) dial: Dial,
+}
+
+impl Served {
+    pub(crate) async fn apply(&self, chain: serde_json::Value) {
+        let listener = json::resource(&json::listener(self.dial.to, serde_json::json!([chain])));
+        self.handle.active(&self.xds.set(listener).unwrap()).await.unwrap();
+    }
+
+    pub(crate) async fn connect(&self) -> Client {
+        self.dial.connect().await.unwrap()
+    }
+}
+
+pub(crate) fn bare_server() -> XdsServer {
+    XdsServer::builder(Credentials::xds_or_plaintext())
+}
+
+/// A request with no body, for `Client::fetch`.
+pub(crate) fn get(target: &str) -> http::Request<&'static [u8]> {
+    http::Request::get(format!("http://shop.test{target}")).body(&[][..]).unwrap()
+}
+
 pub(crate) fn bind(address: &str) -> TcpListener {
     watchdog();
     BindOptions::new().bind(address.parse().unwrap()).unwrap()
@@ -141,6 +184,11 @@ pub(crate) async fn skip(duration: Duration) {
     tokio::time::pause();
     tokio::time::advance(duration).await;
     tokio::time::resume();
+}
+
+/// For a wait that some later deadline would also end, if the one under test did not.
+pub(crate) async fn promptly<T>(future: impl Future<Output = T>) -> T {
+    tokio::time::timeout(10 * SECOND, future).await.expect("it should have happened by now")
 }
 
 /// For what announces itself by no event, such as a counter or another process.
@@ -170,7 +218,7 @@ pub(crate) fn assert_has(text: impl ToString, parts: &[&str]) {
     parts.iter().for_each(|part| assert!(text.contains(part), "{part:?} is not in {text:?}"));
 }
 
-/// What this thread, and the library's threads that it starts, log at `INFO` and above.
+/// What this thread, and the library's threads that it starts, log: at `INFO` and above, unless `everything` is asked for.
 pub(crate) struct Logs {
     text: Arc<Mutex<Vec<u8>>>,
     _guard: tracing::subscriber::DefaultGuard,
@@ -190,11 +238,20 @@ impl Write for LogWriter {
 
 impl Logs {
     pub(crate) fn capture() -> Self {
+        Self::down_to(tracing::Level::INFO)
+    }
+
+    pub(crate) fn everything() -> Self {
+        Self::down_to(tracing::Level::TRACE)
+    }
+
+    fn down_to(level: tracing::Level) -> Self {
         // Without a global subscriber, another thread can get an event cached as unwanted.
         let _ = tracing_subscriber::fmt().with_writer(std::io::sink).try_init();
         let text = Arc::<Mutex<Vec<u8>>>::default();
         let theirs = text.clone();
-        let subscriber = tracing_subscriber::fmt().with_writer(move || LogWriter(theirs.clone())).finish();
+        let subscriber =
+            tracing_subscriber::fmt().with_max_level(level).with_writer(move || LogWriter(theirs.clone())).finish();
         Self { text, _guard: tracing::subscriber::set_default(subscriber) }
     }
 

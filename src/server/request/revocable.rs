@@ -1,6 +1,6 @@
 //! Ends an RPC that a policy changed in place no longer allows.
 //!
-//! hyper stops polling a response whose client withholds flow-control window. So the request's
+//! A server stops polling a response whose client withholds flow-control window. So the request's
 //! body fails too, and such a client cannot go on feeding the handler.
 
 use std::pin::Pin;
@@ -8,16 +8,17 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use http::{HeaderMap, Response};
-use http_body::Frame;
+use http::Response;
+use http_body::{Frame, SizeHint};
 use tonic::Status;
 use tonic::body::Body;
 
-use super::gate;
+use super::reply::Reply;
 use crate::error::BoxError;
 use crate::listener::{RunningRpc, Side};
+use crate::policy::Protocol;
 
-pub(super) fn request_body<B>(body: B, rpc: Option<&Arc<RunningRpc>>) -> Body
+pub(in crate::server) fn request_body<B>(body: B, rpc: Option<&Arc<RunningRpc>>) -> Body
 where
     B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
@@ -26,14 +27,14 @@ where
 
 /// Polls a handler unless its RPC has been revoked, and keeps watch over the response's body.
 #[inline]
-pub(super) fn poll_response<E>(
+pub(in crate::server) fn poll_response<E>(
     rpc: &mut Option<Arc<RunningRpc>>,
     cx: &mut Context<'_>,
     poll: impl FnOnce(&mut Context<'_>) -> Poll<Result<Response<Body>, E>>,
 ) -> Poll<Result<Response<Body>, E>> {
     let Some(running) = rpc else { return poll(cx) };
-    if let Some(status) = revocation(running, Side::Response, cx) {
-        return Poll::Ready(Ok(status.into_http()));
+    if let Some(reply) = revocation(running, Side::Response, cx) {
+        return Poll::Ready(Ok(reply.response_to(&running.head, running.protocol).map(Body::new)));
     }
     poll(cx).map_ok(|response| response.map(|body| wrap(body, rpc.take(), Side::Response)))
 }
@@ -45,8 +46,8 @@ fn wrap(body: Body, rpc: Option<Arc<RunningRpc>>, side: Side) -> Body {
     }
 }
 
-fn revocation(rpc: &RunningRpc, side: Side, cx: &Context<'_>) -> Option<Status> {
-    rpc.poll_revoked(side, cx).map(|rejection| gate::rejected(rejection, &rpc.connection))
+fn revocation(rpc: &RunningRpc, side: Side, cx: &Context<'_>) -> Option<Reply> {
+    rpc.poll_revoked(side, cx).map(|rejection| Reply::new(rejection, Some(&rpc.connection)))
 }
 
 struct Revocable {
@@ -64,19 +65,24 @@ impl http_body::Body for Revocable {
         if self.has_ended {
             return Poll::Ready(None);
         }
-        let Some(status) = revocation(&self.rpc, self.side, cx) else {
+        let Some(reply) = revocation(&self.rpc, self.side, cx) else {
             return Pin::new(&mut self.body).poll_frame(cx);
         };
-        if self.side == Side::Request {
-            // Every time: an end of stream would look as if the client had finished.
-            return Poll::Ready(Some(Err(status)));
+        // Every time: to a handler, or to a client that reads no trailers, an end would look like the whole.
+        if self.side == Side::Request || self.rpc.protocol != Protocol::Grpc {
+            return Poll::Ready(Some(Err(reply.status())));
         }
         (self.body, self.has_ended) = (Body::empty(), true);
-        let mut trailers = HeaderMap::new();
-        Poll::Ready(Some(status.add_header(&mut trailers).map(|()| Frame::trailers(trailers))))
+        Poll::Ready(Some(reply.trailers().map(Frame::trailers).ok_or_else(|| reply.status())))
     }
 
     fn is_end_stream(&self) -> bool {
         self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        // A gRPC response may end early with trailers, which a `content-length` would forbid.
+        let may_end_early = self.side == Side::Response && self.rpc.protocol == Protocol::Grpc;
+        if may_end_early { SizeHint::default() } else { self.body.size_hint() }
     }
 }

@@ -1,0 +1,68 @@
+//! The memory that regexes search with, under one bound for the process.
+//!
+//! A caller chooses the input that fills a lazy DFA's cache, and a policy may have thousands of regexes.
+
+use std::cell::RefCell;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use foldhash::HashMap;
+use regex_automata::{Input, meta};
+
+/// Past this in all threads together, a thread whose caches grow drops them.
+/// Spare capacity is not counted, and can take twice as much again.
+const MAX_BYTES: usize = 16 << 20;
+
+static TOTAL_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+thread_local! {
+    static CACHES: RefCell<Caches> = RefCell::default();
+}
+
+/// `id` stands for `regex`, and is never used for another.
+pub(super) fn is_match(id: u64, regex: &meta::Regex, text: &str) -> bool {
+    let input = Input::new(text).earliest(true);
+    let cached = CACHES.try_with(|caches| caches.borrow_mut().is_match(id, regex, &input));
+    // The thread is ending, and its caches are gone.
+    cached.unwrap_or_else(|_| regex.search_half_with(&mut regex.create_cache(), &input).is_some())
+}
+
+#[derive(Default)]
+struct Caches {
+    by_regex: HashMap<u64, Box<Counted>>,
+}
+
+/// A cache, and its share of the total.
+struct Counted {
+    cache: meta::Cache,
+    bytes: usize,
+}
+
+impl Caches {
+    fn is_match(&mut self, id: u64, regex: &meta::Regex, input: &Input<'_>) -> bool {
+        let create = || Box::new(Counted { cache: regex.create_cache(), bytes: 0 });
+        let counted = self.by_regex.entry(id).or_insert_with(create);
+        let is_match = regex.search_half_with(&mut counted.cache, input).is_some();
+        if counted.recount() > MAX_BYTES {
+            self.by_regex = HashMap::default();
+        }
+        is_match
+    }
+}
+
+impl Counted {
+    /// Gives the new total if the cache has grown, and otherwise zero. Its memory never shrinks.
+    fn recount(&mut self) -> usize {
+        let growth = (size_of::<Self>() + self.cache.memory_usage()).saturating_sub(self.bytes);
+        if growth == 0 {
+            return 0;
+        }
+        self.bytes += growth;
+        TOTAL_BYTES.fetch_add(growth, Ordering::Relaxed) + growth
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        TOTAL_BYTES.fetch_sub(self.bytes, Ordering::Relaxed);
+    }
+}

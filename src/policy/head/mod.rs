@@ -1,0 +1,167 @@
+//! Settles a request's authority, path and headers, once and before routing.
+//!
+//! The results are written back, so policy judges exactly what the service receives.
+
+mod authority;
+mod client_cert;
+mod path;
+
+use http::header::{CONTENT_TYPE, HOST};
+use http::request::Parts;
+use http::uri::{Authority, PathAndQuery, Scheme};
+use http::{HeaderMap, HeaderValue, Method, Uri};
+
+pub(super) use self::authority::without_port;
+pub(crate) use self::authority::{AuthorityRules, StripPort};
+pub(super) use self::client_cert::ElementCache;
+pub(crate) use self::client_cert::{CertificateDetails, ClientCertRule};
+pub(crate) use self::path::{EscapedSlashes, PathRules};
+use super::{Caller, Rejection, Request};
+
+/// What the connection manager does to a request before routing. The default is Envoy's.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct HeadRules {
+    pub(crate) authority: AuthorityRules,
+    pub(crate) path: PathRules,
+    pub(crate) client_cert: ClientCertRule,
+    pub(crate) underscores: Underscores,
+}
+
+/// What becomes of a header with `_` in its name, which some services read as `-`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Underscores {
+    #[default]
+    Allow,
+    Reject,
+    Drop,
+}
+
+/// What a message's `content-type` says that it is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Protocol {
+    Grpc,
+    GrpcWeb,
+    Other,
+}
+
+impl Protocol {
+    /// Case counts, as in grpc-go: a policy on the header would miss another spelling.
+    pub(crate) fn of(headers: &HeaderMap) -> Self {
+        let mut types = headers.get_all(CONTENT_TYPE).into_iter();
+        let (Some(only), None) = (types.next(), types.next()) else { return Self::Other };
+        let mut parts = only.as_bytes().split(|byte| matches!(byte, b'+' | b';'));
+        match parts.next() {
+            Some(b"application/grpc") => Self::Grpc,
+            Some(b"application/grpc-web" | b"application/grpc-web-text") => Self::GrpcWeb,
+            _ => Self::Other,
+        }
+    }
+}
+
+/// A request's head, as the caller sent it.
+pub(crate) struct Head<'a> {
+    pub(crate) parts: &'a mut Parts,
+    pub(crate) protocol: Protocol,
+    /// Decides `runtime_fraction`, so that a request judged again takes the same route.
+    pub(crate) seed: u64,
+}
+
+impl<'a> Head<'a> {
+    /// Rewrites the head, and gives the view of it that routes and filters get.
+    pub(crate) fn settle(self, rules: &HeadRules, caller: &Caller) -> Result<Request<'a>, Rejection> {
+        let Self { parts, protocol, seed } = self;
+        // tonic runs a handler for any method, so a policy on the method would not hold.
+        if protocol == Protocol::Grpc && parts.method != Method::POST {
+            return Err(Rejection::NotPost);
+        }
+        // Before the authority: a URI that is given one would also gain a slash.
+        if !parts.uri.path().starts_with('/') {
+            return Err(Rejection::RelativePath);
+        }
+        settle_underscores(&mut parts.headers, rules.underscores)?;
+        settle_authority(parts, rules.authority, caller).map_err(Rejection::Malformed)?;
+        settle_path(&mut parts.uri, rules.path, protocol)?;
+        rules.client_cert.apply(&mut parts.headers, caller).map_err(Rejection::Malformed)?;
+        Ok(Request::new(parts, protocol, seed))
+    }
+}
+
+fn settle_underscores(headers: &mut HeaderMap, rule: Underscores) -> Result<(), Rejection> {
+    let mut offenders = headers.keys().filter(|name| name.as_str().contains('_'));
+    match rule {
+        Underscores::Allow => {}
+        Underscores::Reject => {
+            if offenders.next().is_some() {
+                return Err(Rejection::Malformed("a header's name has an underscore"));
+            }
+        }
+        Underscores::Drop => {
+            for name in offenders.cloned().collect::<Vec<_>>() {
+                headers.remove(name);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Leaves one authority, in the URI and in any `host` header (gRFC A41).
+fn settle_authority(parts: &mut Parts, rules: AuthorityRules, caller: &Caller) -> Result<(), &'static str> {
+    let mut hosts = parts.headers.get_all(HOST).into_iter();
+    let host = hosts.next();
+    if hosts.next().is_some() {
+        return Err("the request has several host headers");
+    }
+    let sent = match (parts.uri.authority(), host) {
+        (Some(authority), _) => authority.as_str(),
+        (None, Some(host)) => host.to_str().map_err(|_| MALFORMED_AUTHORITY)?,
+        (None, None) => return Err("the request has neither :authority nor host"),
+    };
+    // Policy would see `user@host` where the service sees `host`. RFC 9113 forbids it.
+    if sent.contains('@') {
+        return Err("the authority has user information");
+    }
+    let settled = rules.apply(sent, caller.peer.addresses.local.port());
+    let is_in_uri = parts.uri.authority().is_some_and(|authority| authority.as_str() == settled);
+    if is_in_uri && host.is_none() {
+        return Ok(());
+    }
+
+    let authority = Authority::try_from(&*settled).map_err(|_| MALFORMED_AUTHORITY)?;
+    if host.is_some() {
+        let host = HeaderValue::try_from(authority.as_str()).map_err(|_| MALFORMED_AUTHORITY)?;
+        parts.headers.insert(HOST, host);
+    }
+    let mut uri = parts.uri.clone().into_parts();
+    let is_tls = caller.peer.principal.is_some();
+    uri.scheme.get_or_insert(if is_tls { Scheme::HTTPS } else { Scheme::HTTP });
+    uri.authority = Some(authority);
+    parts.uri = Uri::from_parts(uri).map_err(|_| MALFORMED_AUTHORITY)?;
+    Ok(())
+}
+
+const MALFORMED_AUTHORITY: &str = "the authority is malformed";
+
+fn settle_path(uri: &mut Uri, rules: PathRules, protocol: Protocol) -> Result<(), Rejection> {
+    let Some(rewritten) = rules.apply(uri.path()).map_err(Rejection::Malformed)? else { return Ok(()) };
+    *uri = with_path(uri, &rewritten.path).ok_or(Rejection::Malformed("the path is malformed"))?;
+    if !rewritten.needs_redirect {
+        return Ok(());
+    }
+    // gRPC has no redirects, and a browser reads the other two forms as the name of a host.
+    let leaves_host = rewritten.path.starts_with("//") || rewritten.path.starts_with(r"/\");
+    if protocol == Protocol::Grpc || leaves_host {
+        return Err(Rejection::Malformed(path::ESCAPED_SLASH));
+    }
+    Err(Rejection::Redirect)
+}
+
+/// `uri` with another path, and the same query.
+pub(crate) fn with_path(uri: &Uri, path: &str) -> Option<Uri> {
+    let target = match uri.query() {
+        Some(query) => PathAndQuery::try_from(format!("{path}?{query}")),
+        None => PathAndQuery::try_from(path),
+    };
+    let mut parts = uri.clone().into_parts();
+    parts.path_and_query = Some(target.ok()?);
+    Uri::from_parts(parts).ok()
+}

@@ -1,0 +1,146 @@
+//! A response, on its way to h2.
+
+use std::task::{Context, Poll, Waker, ready};
+
+use bytes::Bytes;
+use h2::server::SendResponse;
+use h2::{Reason, SendStream};
+use http::header::{CONNECTION, CONTENT_LENGTH, TE, TRANSFER_ENCODING, UPGRADE};
+use http::response::Parts;
+use http::{HeaderMap, HeaderName, Response};
+
+use super::reply::Reply;
+use crate::policy::{Protocol, Rejection};
+
+/// HTTP/2 forbids these (RFC 9113, 8.2.2), and h2 would fail a response that has one.
+static HOP_BY_HOP: [HeaderName; 6] = [
+    CONNECTION,
+    TE,
+    TRANSFER_ENCODING,
+    UPGRADE,
+    HeaderName::from_static("keep-alive"),
+    HeaderName::from_static("proxy-connection"),
+];
+
+pub(super) struct Outbox {
+    stage: Stage,
+    /// The answer to `HEAD` has no body.
+    pub(super) answers_head: bool,
+}
+
+enum Stage {
+    Head(SendResponse<Bytes>),
+    Body(SendStream<Bytes>),
+}
+
+impl Outbox {
+    pub(super) fn new(respond: SendResponse<Bytes>) -> Self {
+        Self { stage: Stage::Head(respond), answers_head: false }
+    }
+
+    pub(super) fn has_begun(&self) -> bool {
+        matches!(self.stage, Stage::Body(_))
+    }
+
+    pub(super) fn send_head(&mut self, mut head: Parts, length: Option<u64>, is_last: bool) -> Result<(), h2::Error> {
+        let Stage::Head(respond) = &mut self.stage else { return Err(Reason::INTERNAL_ERROR.into()) };
+        remove_hop_by_hop(&mut head.headers);
+        if let Some(length) = length {
+            head.headers.entry(CONTENT_LENGTH).or_insert(length.into());
+        }
+        self.stage = Stage::Body(respond.send_response(Response::from_parts(head, ()), is_last)?);
+        Ok(())
+    }
+
+    /// Waits until the client's windows and h2's buffer have room for some data.
+    pub(super) fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), h2::Error>> {
+        let stream = self.stream()?;
+        // One byte: h2 takes a whole piece, and asks for the rest of its window itself.
+        stream.reserve_capacity(1);
+        while stream.capacity() == 0 {
+            ready!(stream.poll_capacity(cx)).ok_or(Reason::STREAM_CLOSED)??;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    pub(super) fn send_data(&mut self, data: Bytes, is_last: bool) -> Result<(), h2::Error> {
+        self.stream()?.send_data(data, is_last)
+    }
+
+    pub(super) fn send_trailers(&mut self, trailers: HeaderMap) -> Result<(), h2::Error> {
+        self.stream()?.send_trailers(trailers)
+    }
+
+    /// Ready once the client has reset the stream, or the connection is gone.
+    pub(super) fn poll_reset(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        match &mut self.stage {
+            Stage::Head(respond) => respond.poll_reset(cx).map(drop),
+            Stage::Body(stream) => stream.poll_reset(cx).map(drop),
+        }
+    }
+
+    /// Sends a short response of the server's own. If that fails, there is nobody to tell.
+    pub(super) fn send_whole(&mut self, response: Response<String>) {
+        let (head, text) = response.into_parts();
+        let is_empty = text.is_empty();
+        let length = Some(text.len() as u64).filter(|_| !is_empty);
+        if self.send_head(head, length, is_empty).is_ok() && !is_empty {
+            let _ = self.send_data(text.into(), true);
+        }
+    }
+
+    /// Ends the response with `reply`, in the clearest way that is still open.
+    pub(super) fn interrupt(&mut self, reply: &Reply, protocol: Protocol) {
+        if !self.has_begun() {
+            return self.send_whole(reply.response(protocol, self.answers_head));
+        }
+        let is_late = reply.rejection == Rejection::DeadlineExceeded;
+        // Trailers wait behind the data, and a client that has stopped reading would never see them.
+        if is_late && self.is_blocked() {
+            return self.reset(Reason::CANCEL);
+        }
+        match reply.trailers().filter(|_| protocol == Protocol::Grpc) {
+            Some(trailers) => _ = self.send_trailers(trailers),
+            // Any other client would take an orderly end for a whole response.
+            None => self.reset(if is_late { Reason::CANCEL } else { Reason::INTERNAL_ERROR }),
+        }
+    }
+
+    /// Resets the stream, with h2's own reason if that is what the error carries.
+    pub(super) fn reset_for(&mut self, error: &(dyn std::error::Error + 'static)) {
+        tracing::debug!(%error, "the service failed, so its stream is reset");
+        let mut causes = std::iter::successors(Some(error), |error| error.source());
+        let reason = causes.find_map(|cause| cause.downcast_ref::<h2::Error>()?.reason());
+        self.reset(reason.unwrap_or(Reason::INTERNAL_ERROR));
+    }
+
+    fn reset(&mut self, reason: Reason) {
+        match &mut self.stage {
+            Stage::Head(respond) => respond.send_reset(reason),
+            Stage::Body(stream) => stream.send_reset(reason),
+        }
+    }
+
+    fn is_blocked(&mut self) -> bool {
+        self.poll_room(&mut Context::from_waker(Waker::noop())).is_pending()
+    }
+
+    fn stream(&mut self) -> Result<&mut SendStream<Bytes>, h2::Error> {
+        match &mut self.stage {
+            Stage::Head(_) => Err(Reason::INTERNAL_ERROR.into()),
+            Stage::Body(stream) => Ok(stream),
+        }
+    }
+}
+
+fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    if !headers.keys().any(|name| HOP_BY_HOP.contains(name)) {
+        return;
+    }
+    // `connection` names further headers of that kind.
+    let lists = headers.get_all(CONNECTION).iter().filter_map(|list| list.to_str().ok());
+    let named: Vec<HeaderName> = lists.flat_map(|list| list.split(',')).flat_map(|name| name.trim().parse()).collect();
+    for name in HOP_BY_HOP.iter().chain(&named) {
+        headers.remove(name);
+    }
+}

@@ -1,0 +1,215 @@
+//! The task that speaks HTTP/2 on one connection, from its handshake to the end of its drain.
+//!
+//! It drives h2 itself, because hyper gives no say over a stream that flow control has blocked.
+
+mod pings;
+mod resets;
+mod wire;
+
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use h2::server::SendResponse;
+use h2::{Reason, RecvStream};
+use http::Request;
+use tokio::time::Sleep;
+
+use self::pings::Pings;
+use self::resets::EarlyResets;
+use self::wire::{Traffic, Wire};
+use super::options::Settings;
+use super::request::Requests;
+use super::service::GrpcService;
+use crate::listener::{Admitted, Phase};
+use crate::retry;
+
+/// gRFC A9: so that connections made together do not all end together.
+const AGE_JITTER: f64 = 0.1;
+/// How long past a drain's deadline the last statuses may take to leave.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+type Http2 = h2::server::Connection<Wire, Bytes>;
+
+/// Not an `async fn`, whose future would keep room for the handshake for as long as the connection lives.
+pub(super) fn serve(admitted: Admitted, service: impl GrpcService, server: Arc<Settings>) -> impl Future<Output = ()> {
+    let mut opening = Some(Box::pin(Session::open(admitted, service, server)));
+    let mut session = None;
+    poll_fn(move |cx| {
+        if let Some(future) = &mut opening {
+            session = ready!(future.as_mut().poll(cx));
+            opening = None;
+        }
+        session.as_mut().map_or(Poll::Ready(()), |session| session.poll(cx))
+    })
+}
+
+struct Session<S> {
+    http: Http2,
+    service: S,
+    requests: Arc<Requests>,
+    traffic: Arc<Traffic>,
+    pings: Option<Box<Pings>>,
+    old_age: Option<Pin<Box<Sleep>>>,
+    early_resets: EarlyResets,
+    goodbye: Goodbye,
+    /// Runs from the drain's deadline.
+    last_words: Option<Pin<Box<Sleep>>>,
+    has_yielded: bool,
+}
+
+/// How much the client has been told of the connection's end.
+#[derive(Clone, Copy, PartialEq)]
+enum Goodbye {
+    Unsaid,
+    Warned,
+    Final,
+}
+
+impl<S: GrpcService> Session<S> {
+    async fn open(admitted: Admitted, service: S, server: Arc<Settings>) -> Option<Self> {
+        let (connection, handshake) = admitted.establish().await?;
+        let info = connection.info().clone();
+        let options = &server.options;
+        let old_age = options.max_age.map(|age| Box::pin(tokio::time::sleep(retry::jittered(age, AGE_JITTER))));
+        let (wire, traffic) = Wire::new(connection, handshake);
+        let opened = tokio::select! {
+            biased;
+            opened = server.http.handshake(wire) => opened,
+            () = info.tracked().drain.reached(Phase::Refusing) => return None,
+        };
+        let mut http = match opened {
+            Ok(http) => http,
+            Err(error) if error.is_io() => return None,
+            Err(_) => {
+                let cause = "its first bytes are not HTTP/2; it may speak HTTP/1.1, or TLS to a plaintext chain";
+                info.tracked().handshake_failed(&std::io::Error::other(cause));
+                return None;
+            }
+        };
+        Some(Self {
+            pings: Pings::new(&mut http, options),
+            http,
+            service,
+            requests: Requests::new(info, options.clone()),
+            traffic,
+            old_age,
+            early_resets: EarlyResets::default(),
+            goodbye: Goodbye::Unsaid,
+            last_words: None,
+            has_yielded: false,
+        })
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        // tokio runs this task as soon as one RPC has something to send. Letting the others that are
+        // ready go first turns a write for each RPC into one for all of them.
+        self.has_yielded = !self.has_yielded && self.requests.any_unanswered();
+        if self.has_yielded {
+            return yield_now(cx);
+        }
+        let phase = self.follow_drain(cx);
+        // Read before the streams are polled, which then writes out what the last RPC left behind.
+        let all_answered = !self.requests.any_unanswered();
+        if self.poll_streams(cx).is_ready() || self.poll_pings(cx).is_ready() {
+            return Poll::Ready(());
+        }
+        // h2 would wait for ever for a client that never answers the PING of its GOAWAY.
+        let is_over = match phase {
+            Phase::Open | Phase::Draining => false,
+            Phase::Refusing => !self.http.has_streams(),
+            Phase::Closed => all_answered,
+        };
+        if is_over && self.goodbye != Goodbye::Final {
+            self.say_final_goodbye(Reason::NO_ERROR);
+            return yield_now(cx);
+        }
+        // A request that came with the preface can be answered in the segment that has our SETTINGS.
+        if self.traffic.uncork() {
+            return yield_now(cx);
+        }
+        if phase != Phase::Closed {
+            return Poll::Pending;
+        }
+        self.last_words.get_or_insert_with(|| Box::pin(tokio::time::sleep(LAST_WORDS))).as_mut().poll(cx)
+    }
+
+    /// Starts a drain for old age, and sends the first GOAWAY of any drain.
+    fn follow_drain(&mut self, cx: &mut Context<'_>) -> Phase {
+        let tracked = self.requests.connection.tracked();
+        tracked.drain.reader.register(cx.waker());
+        if self.old_age.take_if(|timer| timer.as_mut().poll(cx).is_ready()).is_some() {
+            tracked.drain(Duration::ZERO, self.requests.options.max_age_grace.unwrap_or(Duration::MAX));
+        }
+        let phase = tracked.drain.phase();
+        if phase >= Phase::Draining && self.goodbye == Goodbye::Unsaid {
+            self.goodbye = Goodbye::Warned;
+            self.http.graceful_shutdown();
+            // h2 writes a GOAWAY before any frame that a handler queues from now on.
+            tracked.drain.announce();
+        }
+        phase
+    }
+
+    /// Reads, writes and starts requests. Ready when the connection has ended.
+    fn poll_streams(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        while let Some(accepted) = ready!(self.http.poll_accept(cx)) {
+            match accepted {
+                Ok((request, respond)) => self.start(request, respond),
+                Err(error) => {
+                    let remote = self.requests.connection.remote_addr();
+                    tracing::debug!(%remote, %error, "a connection ended with an error");
+                    break;
+                }
+            }
+        }
+        Poll::Ready(())
+    }
+
+    fn start(&mut self, request: Request<RecvStream>, mut respond: SendResponse<Bytes>) {
+        if self.requests.connection.tracked().refuses_streams() {
+            // Not a status: this reset tells the client that it is safe to retry elsewhere.
+            return respond.send_reset(Reason::REFUSED_STREAM);
+        }
+        // A request that is already cancelled gets no task, so a flood of them runs no handler.
+        if respond.poll_reset(&mut Context::from_waker(Waker::noop())).is_ready() {
+            if self.early_resets.count(self.requests.options.max_pending_resets()) {
+                self.say_final_goodbye(Reason::ENHANCE_YOUR_CALM);
+            }
+            return;
+        }
+        // This is the only code of the application's that runs on the connection's task.
+        match catch_unwind(AssertUnwindSafe(|| self.service.clone())) {
+            Ok(service) => self.requests.spawn(service, request, respond),
+            Err(_) => respond.send_reset(Reason::INTERNAL_ERROR),
+        }
+    }
+
+    /// Ready when the client has failed to answer a PING.
+    fn poll_pings(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let Some(pings) = &mut self.pings else { return Poll::Pending };
+        ready!(pings.poll(&mut self.http, self.traffic.received(), cx));
+        tracing::debug!(remote = %self.requests.connection.remote_addr(), "a keepalive PING was not answered");
+        // One attempt at a GOAWAY: the client is probably gone.
+        self.say_final_goodbye(Reason::NO_ERROR);
+        let _ = self.http.poll_closed(cx);
+        Poll::Ready(())
+    }
+
+    /// Ends every stream. h2's next poll sends a GOAWAY and begins to close the connection.
+    fn say_final_goodbye(&mut self, reason: Reason) {
+        if std::mem::replace(&mut self.goodbye, Goodbye::Final) != Goodbye::Final {
+            self.http.abrupt_shutdown(reason);
+        }
+    }
+}
+
+/// Goes to the back of the queue of tasks that are ready.
+fn yield_now(cx: &Context<'_>) -> Poll<()> {
+    cx.waker().wake_by_ref();
+    Poll::Pending
+}

@@ -1,0 +1,230 @@
+//! A connection's bytes as h2 sees them, with care for how the connection opens and how it closes.
+
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::{Instant, Sleep};
+
+use crate::Connection;
+use crate::listener::{Handshake, timed_out};
+
+/// The preface is a magic string and a SETTINGS frame, whose header starts with its length.
+const MAGIC_BYTES: usize = 24;
+const LENGTH_BYTES: usize = 3;
+const FRAME_HEADER_BYTES: usize = 9;
+
+/// Past this, writes go to the socket, so that a peer that does not read holds them back.
+const MAX_HELD_BYTES: usize = 1024;
+
+/// Any client's receive buffer takes this much without being read.
+const SURELY_DELIVERED_BYTES: u64 = 32 << 10;
+/// How long a client may stay silent before a closing socket is given up: briefly if it has all
+/// that was sent, and otherwise for as long as a slow reader may pause.
+const BRIEF_PATIENCE: Duration = Duration::from_secs(1);
+const LONG_PATIENCE: Duration = Duration::from_secs(30);
+/// A client that sends more than this to a closing socket is not reading it.
+const MAX_CLOSING_BYTES: usize = 4 << 20;
+
+pub(super) struct Wire {
+    connection: Connection,
+    traffic: Arc<Traffic>,
+    preface: Option<Box<Preface>>,
+    /// h2 writes its SETTINGS before it reads anything. If the client's preface has already
+    /// arrived, they are held here to go out in one segment with the answers to it.
+    held: Option<Vec<u8>>,
+    written: u64,
+    client_has_closed: bool,
+    closing: Option<Box<Closing>>,
+}
+
+/// What the session and its wire share, since h2 keeps the wire to itself.
+pub(super) struct Traffic {
+    /// Whether a flush may leave the first output unsent, because the session will poll again.
+    is_corked: AtomicBool,
+    received: AtomicU64,
+}
+
+/// The last part of the handshake, which h2 reads but sets no deadline for.
+struct Preface {
+    seen: usize,
+    settings_length: usize,
+    handshake: Handshake,
+    timer: Option<Pin<Box<Sleep>>>,
+}
+
+struct Closing {
+    silence: Pin<Box<Sleep>>,
+    discarded: usize,
+}
+
+impl Traffic {
+    /// Says whether it was corked.
+    pub(super) fn uncork(&self) -> bool {
+        self.is_corked.swap(false, Relaxed)
+    }
+
+    pub(super) fn received(&self) -> u64 {
+        self.received.load(Relaxed)
+    }
+}
+
+impl Wire {
+    pub(super) fn new(connection: Connection, handshake: Handshake) -> (Self, Arc<Traffic>) {
+        let traffic = Arc::new(Traffic { is_corked: AtomicBool::new(true), received: AtomicU64::new(0) });
+        let wire = Self {
+            connection,
+            traffic: traffic.clone(),
+            preface: Some(Box::new(Preface { seen: 0, settings_length: 0, handshake, timer: None })),
+            held: Some(Vec::with_capacity(MAX_HELD_BYTES / 4)),
+            written: 0,
+            client_has_closed: false,
+            closing: None,
+        };
+        (wire, traffic)
+    }
+
+    fn poll_read_preface(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let before = buf.filled().len();
+        // h2 asks for the magic string alone, which would take a system call of its own.
+        if self.connection.poll_read_with_more(cx, buf)?.is_ready() {
+            self.preface.take_if(|preface| preface.is_completed_by(&buf.filled()[before..]));
+            return Poll::Ready(Ok(()));
+        }
+        if self.preface.as_mut().is_some_and(|preface| preface.poll_deadline(cx).is_ready()) {
+            let error = timed_out("the HTTP/2 preface");
+            self.connection.info().tracked().handshake_failed(&error);
+            return Poll::Ready(Err(error));
+        }
+        // The client may be waiting for us. If this has to wait too, the task is woken for it.
+        let _ = self.poll_release(cx)?;
+        Poll::Pending
+    }
+
+    /// Says whether `bufs` are now held. If not, nothing is, and they can be written.
+    #[inline]
+    fn poll_hold(&mut self, cx: &mut Context<'_>, bufs: &[IoSlice<'_>]) -> Poll<io::Result<bool>> {
+        match &mut self.held {
+            None => Poll::Ready(Ok(false)),
+            Some(held) if held.len() + length(bufs) <= MAX_HELD_BYTES => {
+                for buf in bufs {
+                    held.extend_from_slice(buf);
+                }
+                Poll::Ready(Ok(true))
+            }
+            Some(_) => self.poll_release(cx).map_ok(|()| false),
+        }
+    }
+
+    /// Sends what is held, and holds nothing from then on.
+    fn poll_release(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        while let Some(held) = self.held.as_mut().filter(|held| !held.is_empty()) {
+            self.traffic.uncork();
+            match ready!(Pin::new(&mut self.connection).poll_write(cx, held))? {
+                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                count => _ = held.drain(..count),
+            }
+        }
+        self.held = None;
+        Pin::new(&mut self.connection).poll_flush(cx)
+    }
+
+    /// Waits for the client to close its end. Were ours closed first, the next frame from the client
+    /// would bring a TCP reset, and that discards the responses which have not reached it yet.
+    fn poll_client_close(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let patience = if self.written <= SURELY_DELIVERED_BYTES { BRIEF_PATIENCE } else { LONG_PATIENCE };
+        let start = || Box::new(Closing { silence: Box::pin(tokio::time::sleep(patience)), discarded: 0 });
+        let closing = self.closing.get_or_insert_with(start);
+        let mut room = [MaybeUninit::uninit(); 4096];
+        while closing.discarded < MAX_CLOSING_BYTES {
+            let mut buf = ReadBuf::uninit(&mut room);
+            match Pin::new(&mut self.connection).poll_read(cx, &mut buf) {
+                Poll::Pending => return closing.silence.as_mut().poll(cx),
+                Poll::Ready(Ok(())) if !buf.filled().is_empty() => closing.discarded += buf.filled().len(),
+                Poll::Ready(_) => break,
+            }
+            closing.silence.as_mut().reset(Instant::now() + patience);
+        }
+        Poll::Ready(())
+    }
+}
+
+impl Preface {
+    /// Takes note of the next bytes that have been read.
+    fn is_completed_by(&mut self, bytes: &[u8]) -> bool {
+        let positions = (self.seen..MAGIC_BYTES + LENGTH_BYTES).zip(bytes);
+        for (_, &byte) in positions.filter(|(position, _)| *position >= MAGIC_BYTES) {
+            self.settings_length = self.settings_length << 8 | usize::from(byte);
+        }
+        self.seen += bytes.len();
+        self.seen >= MAGIC_BYTES + FRAME_HEADER_BYTES + self.settings_length
+    }
+
+    fn poll_deadline(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let start = || Box::pin(tokio::time::sleep_until(self.handshake.deadline));
+        self.timer.get_or_insert_with(start).as_mut().poll(cx)
+    }
+}
+
+fn length(bufs: &[IoSlice<'_>]) -> usize {
+    bufs.iter().map(|buf| buf.len()).sum()
+}
+
+impl AsyncRead for Wire {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let before = buf.filled().len();
+        match self.preface {
+            Some(_) => ready!(self.poll_read_preface(cx, buf))?,
+            None => ready!(Pin::new(&mut self.connection).poll_read(cx, buf))?,
+        }
+        let count = buf.filled().len() - before;
+        self.client_has_closed = count == 0;
+        self.traffic.received.fetch_add(count as u64, Relaxed);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Wire {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        if ready!(self.poll_hold(cx, bufs))? {
+            return Poll::Ready(Ok(length(bufs)));
+        }
+        let count = ready!(Pin::new(&mut self.connection).poll_write_vectored(cx, bufs))?;
+        self.written += count as u64;
+        Poll::Ready(Ok(count))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let holds_on = self.held.is_some() && self.traffic.is_corked.load(Relaxed);
+        if holds_on { Poll::Ready(Ok(())) } else { self.poll_release(cx) }
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.closing.is_none() {
+            ready!(self.poll_release(cx))?;
+            ready!(Pin::new(&mut self.connection).poll_shutdown(cx))?;
+        }
+        if !self.client_has_closed {
+            ready!(self.poll_client_close(cx));
+        }
+        Poll::Ready(Ok(()))
+    }
+}

@@ -12,6 +12,9 @@ use regex_automata::{Input, meta};
 /// Spare capacity is not counted, and can take twice as much again.
 const MAX_BYTES: usize = 16 << 20;
 
+/// A thread keeps this much in any case, or one that holds the rest and sleeps would starve the others.
+const OWN_BYTES: usize = 1 << 20;
+
 static TOTAL_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
@@ -29,6 +32,7 @@ pub(super) fn is_match(id: u64, regex: &meta::Regex, text: &str) -> bool {
 #[derive(Default)]
 struct Caches {
     by_regex: HashMap<u64, Box<Counted>>,
+    bytes: usize,
 }
 
 /// A cache, and its share of the total.
@@ -42,22 +46,24 @@ impl Caches {
         let create = || Box::new(Counted { cache: regex.create_cache(), bytes: 0 });
         let counted = self.by_regex.entry(id).or_insert_with(create);
         let is_match = regex.search_half_with(&mut counted.cache, input).is_some();
-        if counted.recount() > MAX_BYTES {
-            self.by_regex = HashMap::default();
+        let growth = counted.recount();
+        self.bytes += growth;
+        if growth > 0 && self.bytes > OWN_BYTES && TOTAL_BYTES.load(Ordering::Relaxed) > MAX_BYTES {
+            *self = Self::default();
         }
         is_match
     }
 }
 
 impl Counted {
-    /// Gives the new total if the cache has grown, and otherwise zero. Its memory never shrinks.
+    /// Says how much the cache has grown. Its memory never shrinks.
     fn recount(&mut self) -> usize {
         let growth = (size_of::<Self>() + self.cache.memory_usage()).saturating_sub(self.bytes);
-        if growth == 0 {
-            return 0;
+        if growth > 0 {
+            self.bytes += growth;
+            TOTAL_BYTES.fetch_add(growth, Ordering::Relaxed);
         }
-        self.bytes += growth;
-        TOTAL_BYTES.fetch_add(growth, Ordering::Relaxed) + growth
+        growth
     }
 }
 

@@ -17,7 +17,7 @@ pub(crate) use self::audit::{Audit, StdoutLogger};
 pub use self::audit::{AuditEvent, AuditLogger};
 pub(crate) use self::head::{
     AuthorityRules, CertificateDetails, ClientCertRule, EscapedSlashes, Head, HeadRules, PathRules, Protocol,
-    StripPort, Underscores, with_path,
+    StripPort, Underscores, has_grpc_form, with_path,
 };
 pub(crate) use self::query::{QueryMatcher, QueryTest};
 pub(crate) use self::rbac::{Caller, Rbac, RbacFilter, RbacPolicy};

@@ -7,7 +7,7 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use http::HeaderName;
 use http::request::Parts;
 
-use super::Protocol;
+use super::{Protocol, has_grpc_form};
 use crate::matcher::ValueMatcher;
 
 /// Reads every spelling of a `-bin` value, and writes one.
@@ -66,10 +66,11 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// A query means nothing to an RPC, so there it would only slip past an exact DENY.
+    /// A query means nothing to an RPC, so there it would only slip past an exact DENY. The
+    /// path counts too, since tonic runs a handler whatever the content type.
     fn target(&self) -> &'a str {
         match (self.protocol, self.parts.uri.path_and_query()) {
-            (Protocol::Other, Some(target)) => target.as_str(),
+            (Protocol::Other, Some(target)) if !has_grpc_form(target.path()) => target.as_str(),
             _ => self.parts.uri.path(),
         }
     }

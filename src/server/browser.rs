@@ -5,7 +5,7 @@
 //! answers that in its own way, and a bare tonic service runs no handler for it.
 
 use foldhash::HashSet;
-use http::header::ACCESS_CONTROL_REQUEST_METHOD;
+use http::header::{ACCESS_CONTROL_REQUEST_METHOD, CONTENT_TYPE};
 use http::request::Parts;
 use http::{Method, Request, Response};
 use parking_lot::RwLock;
@@ -50,8 +50,9 @@ pub(super) async fn call(
 
 impl WebServices {
     async fn translates(&self, handler: &Handler, head: &Parts) -> bool {
-        let name = service_of(head);
-        if self.0.read().contains(name) {
+        // With the content type, because a layer passes on untouched one that it does not know.
+        let name = format!("{} {:?}", service_of(head), head.headers.get(CONTENT_TYPE));
+        if self.0.read().contains(&*name) {
             return true;
         }
         let answer = ask(handler, head).await;

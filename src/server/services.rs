@@ -14,7 +14,7 @@ use super::browser::{self, WebServices};
 use super::grpc_only;
 use super::request::reply::Reply;
 use crate::ConnectionInfo;
-use crate::policy::{Protocol, Rejection};
+use crate::policy::{Protocol, Rejection, has_grpc_form};
 
 type Answer = Pin<Box<dyn Future<Output = Result<Response<Body>, Infallible>> + Send>>;
 pub(super) type Handler = Arc<dyn Fn(Request<Body>) -> Answer + Send + Sync>;
@@ -84,7 +84,7 @@ where
                 None => Box::pin(std::future::ready(Ok(tonic::Status::unimplemented("").into_http()))),
             };
         };
-        let is_for_grpc = named.is_some() || names.is_some_and(has_grpc_form);
+        let is_for_grpc = named.is_some() || has_grpc_form(request.uri().path());
         let (handler, web_services) = (handler.cloned(), self.0.web_services.clone());
         Box::pin(async move {
             Ok(match handler {
@@ -98,17 +98,6 @@ where
 
 fn service_and_method(path: &str) -> Option<(&str, &str)> {
     path.strip_prefix('/')?.split_once('/')
-}
-
-/// Whether they look like protobuf's names, as `pkg.Service` and `method` do, or `Service` and `Method`.
-/// A REST path such as `/users/list` or `/v1.0/users` does not.
-fn has_grpc_form((service, method): (&str, &str)) -> bool {
-    let is_identifier = |name: &str| {
-        name.starts_with(|c: char| !c.is_ascii_digit()) && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
-    };
-    let is_capitalized = |name: &str| name.starts_with(|c: char| c.is_ascii_uppercase());
-    let is_conventional = service.contains('.') || (is_capitalized(service) && is_capitalized(method));
-    is_conventional && is_identifier(method) && service.split('.').all(is_identifier)
 }
 
 /// tonic answers a path that it does not know with 200 and a gRPC status, which would pass for success.

@@ -106,7 +106,9 @@ async fn grpc_web_works_as_a_layer_and_around_one_service() {
             let response = client.fetch(request("POST", UNARY, &["application/grpc-web+proto"])).await.unwrap();
             assert_has(response.body(), &["hi", "grpc-status:0"]);
         }
-        assert_eq!(client.fetch(request("POST", UNARY, &["text/plain"])).await.unwrap().status(), 415);
+        for untranslated in ["text/plain", "application/grpc-web+x"] {
+            assert_eq!(client.fetch(request("POST", UNARY, &[untranslated])).await.unwrap().status(), 415);
+        }
         assert_eq!(client.fetch(request("GET", UNARY, &["application/grpc-web"])).await.unwrap().body(), "");
     }
 }

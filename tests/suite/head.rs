@@ -160,10 +160,13 @@ async fn no_query_or_parameter_gets_past_the_route_that_names_it() {
 
 #[tokio::test]
 async fn path_header_has_the_query_unless_the_request_is_an_rpc() {
-    let client = connect(denying(header_is(":path", "/a.B/C"), json!({}))).await;
-    assert_eq!(outcome(&client, "h/a.B/C?d", &[]).await, "h/a.B/C?d");
-    assert_eq!(outcome(&client, "h/a.B/C?d", &[("content-type", "application/grpc-web")]).await, "403");
-    assert_eq!(client.code(&Call::to("/a.B/C?d")).await, Code::PermissionDenied);
+    let either = json!({"orRules": {"rules": [header_is(":path", "/a.B/C"), header_is(":path", "/a/b")]}});
+    let client = connect(denying(either, json!({}))).await;
+    assert_outcomes(&client, &[("h/a/b?d", "h/a/b?d"), ("h/a.B/C?d", "403")]).await;
+    let web = ("content-type", "application/grpc-web");
+    assert_eq!(outcome(&client, "h/a/b?d", &[web]).await, "403");
+    assert_eq!(outcome(&client, "h/a/b?d", &[web, web]).await, "415");
+    assert_eq!(client.code(&Call::to("/a/b?d")).await, Code::PermissionDenied);
 }
 
 #[tokio::test]

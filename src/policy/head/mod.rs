@@ -5,8 +5,9 @@
 mod authority;
 mod client_cert;
 mod path;
+mod protocol;
 
-use http::header::{CONTENT_TYPE, HOST};
+use http::header::HOST;
 use http::request::Parts;
 use http::uri::{Authority, PathAndQuery, Scheme};
 use http::{HeaderMap, HeaderValue, Method, Uri};
@@ -16,6 +17,7 @@ pub(crate) use self::authority::{AuthorityRules, StripPort};
 pub(super) use self::client_cert::ElementCache;
 pub(crate) use self::client_cert::{CertificateDetails, ClientCertRule};
 pub(crate) use self::path::{EscapedSlashes, PathRules};
+pub(crate) use self::protocol::{Protocol, has_grpc_form};
 use super::{Caller, Rejection, Request};
 
 /// What the connection manager does to a request before routing. The default is Envoy's.
@@ -36,28 +38,6 @@ pub(crate) enum Underscores {
     Drop,
 }
 
-/// What a message's `content-type` says that it is.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Protocol {
-    Grpc,
-    GrpcWeb,
-    Other,
-}
-
-impl Protocol {
-    /// Case counts, as in grpc-go: a policy on the header would miss another spelling.
-    pub(crate) fn of(headers: &HeaderMap) -> Self {
-        let mut types = headers.get_all(CONTENT_TYPE).into_iter();
-        let (Some(only), None) = (types.next(), types.next()) else { return Self::Other };
-        let mut parts = only.as_bytes().split(|byte| matches!(byte, b'+' | b';'));
-        match parts.next() {
-            Some(b"application/grpc") => Self::Grpc,
-            Some(b"application/grpc-web" | b"application/grpc-web-text") => Self::GrpcWeb,
-            _ => Self::Other,
-        }
-    }
-}
-
 /// A request's head, as the caller sent it.
 pub(crate) struct Head<'a> {
     pub(crate) parts: &'a mut Parts,
@@ -73,6 +53,9 @@ impl<'a> Head<'a> {
         // tonic runs a handler for any method, so a policy on the method would not hold.
         if protocol == Protocol::Grpc && parts.method != Method::POST {
             return Err(Rejection::NotPost);
+        }
+        if protocol == Protocol::Other && protocol::is_ambiguous(&parts.headers) {
+            return Err(Rejection::NotGrpc);
         }
         // Before the authority: a URI that is given one would also gain a slash.
         if !parts.uri.path().starts_with('/') {

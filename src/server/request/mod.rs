@@ -19,6 +19,7 @@ use h2::server::SendResponse;
 use http::request::Parts;
 use http::{Request, Response};
 use tokio::sync::Semaphore;
+use tokio::task::coop;
 use tonic::Status;
 use tonic::body::Body;
 use tracing::{Instrument, Span};
@@ -198,8 +199,8 @@ impl Exchange {
             }
             is_last = body.is_end_stream();
             self.outbox.send_data(data, is_last)?;
-            // A body that is always ready must not keep the worker to itself.
-            tokio::task::coop::consume_budget().await;
+            // A body that is always ready must not keep the worker, or the request's frames, waiting.
+            self.wait(|_, cx| coop::poll_proceed(cx).map(|turn| turn.made_progress())).await?;
         }
         Ok(())
     }

@@ -27,6 +27,7 @@ use super::request::Requests;
 use super::service::GrpcService;
 use crate::listener::{Admitted, Phase};
 use crate::retry;
+use crate::throttle::throttled;
 
 /// gRFC A9: so that connections made together do not all end together.
 const AGE_JITTER: f64 = 0.1;
@@ -112,6 +113,7 @@ impl<S: GrpcService> Session<S> {
         if self.has_yielded {
             return yield_now(cx);
         }
+        self.traffic.begin_turn();
         let phase = self.follow_drain(cx);
         // Read before the streams are polled, which then writes out what the last RPC left behind.
         let all_answered = !self.requests.any_unanswered();
@@ -161,13 +163,25 @@ impl<S: GrpcService> Session<S> {
             match accepted {
                 Ok((request, respond)) => self.start(request, respond),
                 Err(error) => {
-                    let remote = self.requests.connection.remote_addr();
-                    tracing::debug!(%remote, %error, "a connection ended with an error");
+                    self.report(&error);
                     break;
                 }
             }
         }
         Poll::Ready(())
+    }
+
+    fn report(&self, error: &h2::Error) {
+        let connection = &self.requests.connection;
+        let remote = connection.remote_addr();
+        if !error.is_library() {
+            return tracing::debug!(%remote, %error, "a connection ended with an error");
+        }
+        let shared = &connection.tracked().shared;
+        shared.counters.lock().rpcs_malformed += 1;
+        let advice = "check the client for a header with a capital in its name or a control character in its value";
+        let advice = (error.reason() == Some(Reason::PROTOCOL_ERROR)).then_some(advice);
+        throttled!(shared.logs.malformed, warn, %remote, %error, advice, "closed a connection that broke HTTP/2's rules");
     }
 
     fn start(&mut self, request: Request<RecvStream>, mut respond: SendResponse<Bytes>) {
@@ -192,6 +206,10 @@ impl<S: GrpcService> Session<S> {
     /// Ready when the client has failed to answer a PING.
     fn poll_pings(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         let Some(pings) = &mut self.pings else { return Poll::Pending };
+        // No PING can be written any more, and the close has a deadline of its own.
+        if self.traffic.is_closing() {
+            return Poll::Pending;
+        }
         ready!(pings.poll(&mut self.http, self.traffic.received(), cx));
         tracing::debug!(remote = %self.requests.connection.remote_addr(), "a keepalive PING was not answered");
         // One attempt at a GOAWAY: the client is probably gone.

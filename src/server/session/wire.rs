@@ -25,12 +25,18 @@ const MAX_HELD_BYTES: usize = 1024;
 
 /// Any client's receive buffer takes this much without being read.
 const SURELY_DELIVERED_BYTES: u64 = 32 << 10;
+const CAUGHT_UP_AFTER: Duration = Duration::from_secs(60);
 /// How long a client may stay silent before a closing socket is given up: briefly if it has all
 /// that was sent, and otherwise for as long as a slow reader may pause.
 const BRIEF_PATIENCE: Duration = Duration::from_secs(1);
-const LONG_PATIENCE: Duration = Duration::from_secs(30);
+const LONG_PATIENCE: Duration = Duration::from_secs(20);
+/// However lively the client is, a closing socket is given up after this.
+const MAX_CLOSING_TIME: Duration = Duration::from_secs(300);
 /// A client that sends more than this to a closing socket is not reading it.
 const MAX_CLOSING_BYTES: usize = 4 << 20;
+
+/// h2 decodes all that it can read before it hands over one request, and headers may grow sixty-fold.
+const MAX_BYTES_PER_TURN: u64 = 256 << 10;
 
 pub(super) struct Wire {
     connection: Connection,
@@ -39,16 +45,21 @@ pub(super) struct Wire {
     /// h2 writes its SETTINGS before it reads anything. If the client's preface has already
     /// arrived, they are held here to go out in one segment with the answers to it.
     held: Option<Vec<u8>>,
-    written: u64,
+    /// Since the last pause that was long enough for any client to have caught up.
+    recently_written: u64,
+    last_write: Instant,
     client_has_closed: bool,
     closing: Option<Box<Closing>>,
 }
 
 /// What the session and its wire share, since h2 keeps the wire to itself.
+#[derive(Default)]
 pub(super) struct Traffic {
     /// Whether a flush may leave the first output unsent, because the session will poll again.
     is_corked: AtomicBool,
+    is_closing: AtomicBool,
     received: AtomicU64,
+    received_before_turn: AtomicU64,
 }
 
 /// The last part of the handshake, which h2 reads but sets no deadline for.
@@ -70,6 +81,19 @@ impl Traffic {
         self.is_corked.swap(false, Relaxed)
     }
 
+    pub(super) fn begin_turn(&self) {
+        self.received_before_turn.store(self.received(), Relaxed);
+    }
+
+    fn is_turn_over(&self) -> bool {
+        self.received() - self.received_before_turn.load(Relaxed) >= MAX_BYTES_PER_TURN
+    }
+
+    /// Whether h2 has said its last, and only the client's close is awaited.
+    pub(super) fn is_closing(&self) -> bool {
+        self.is_closing.load(Relaxed)
+    }
+
     pub(super) fn received(&self) -> u64 {
         self.received.load(Relaxed)
     }
@@ -77,13 +101,14 @@ impl Traffic {
 
 impl Wire {
     pub(super) fn new(connection: Connection, handshake: Handshake) -> (Self, Arc<Traffic>) {
-        let traffic = Arc::new(Traffic { is_corked: AtomicBool::new(true), received: AtomicU64::new(0) });
+        let traffic = Arc::new(Traffic { is_corked: AtomicBool::new(true), ..Traffic::default() });
         let wire = Self {
             connection,
             traffic: traffic.clone(),
             preface: Some(Box::new(Preface { seen: 0, settings_length: 0, handshake, timer: None })),
             held: Some(Vec::with_capacity(MAX_HELD_BYTES / 4)),
-            written: 0,
+            recently_written: 0,
+            last_write: Instant::now(),
             client_has_closed: false,
             closing: None,
         };
@@ -138,7 +163,7 @@ impl Wire {
     /// Waits for the client to close its end. Were ours closed first, the next frame from the client
     /// would bring a TCP reset, and that discards the responses which have not reached it yet.
     fn poll_client_close(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let patience = if self.written <= SURELY_DELIVERED_BYTES { BRIEF_PATIENCE } else { LONG_PATIENCE };
+        let patience = if self.recently_written <= SURELY_DELIVERED_BYTES { BRIEF_PATIENCE } else { LONG_PATIENCE };
         let start = || Box::new(Closing { silence: Box::pin(tokio::time::sleep(patience)), discarded: 0 });
         let closing = self.closing.get_or_insert_with(start);
         let mut room = [MaybeUninit::uninit(); 4096];
@@ -149,7 +174,7 @@ impl Wire {
                 Poll::Ready(Ok(())) if !buf.filled().is_empty() => closing.discarded += buf.filled().len(),
                 Poll::Ready(_) => break,
             }
-            closing.silence.as_mut().reset(Instant::now() + patience);
+            closing.silence.as_mut().reset((Instant::now() + patience).min(self.last_write + MAX_CLOSING_TIME));
         }
         Poll::Ready(())
     }
@@ -178,6 +203,10 @@ fn length(bufs: &[IoSlice<'_>]) -> usize {
 
 impl AsyncRead for Wire {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if self.traffic.is_turn_over() {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         let before = buf.filled().len();
         match self.preface {
             Some(_) => ready!(self.poll_read_preface(cx, buf))?,
@@ -204,7 +233,12 @@ impl AsyncWrite for Wire {
             return Poll::Ready(Ok(length(bufs)));
         }
         let count = ready!(Pin::new(&mut self.connection).poll_write_vectored(cx, bufs))?;
-        self.written += count as u64;
+        let now = Instant::now();
+        if now > self.last_write + CAUGHT_UP_AFTER {
+            self.recently_written = 0;
+        }
+        self.last_write = now;
+        self.recently_written += count as u64;
         Poll::Ready(Ok(count))
     }
 
@@ -219,6 +253,7 @@ impl AsyncWrite for Wire {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if self.closing.is_none() {
+            self.traffic.is_closing.store(true, Relaxed);
             ready!(self.poll_release(cx))?;
             ready!(Pin::new(&mut self.connection).poll_shutdown(cx))?;
         }

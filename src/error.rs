@@ -12,10 +12,12 @@ pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 ///
 /// The text is a single line with control characters escaped, whoever supplied its parts, so it is
 /// safe to log. Its wording may change between releases: match on [`Error::kind`].
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Eq)]
 pub struct Error {
     kind: ErrorKind,
     message: Arc<str>,
+    /// The version of the resource that this error rejects, if it does.
+    rejected_version: Option<Arc<str>>,
 }
 
 /// The broad cause of an [`Error`].
@@ -51,7 +53,7 @@ impl Error {
     /// [`CertificateProvider`](crate::CertificateProvider) implementations.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         let message = text::one_line(&message.to_string()).into();
-        Self { kind, message }
+        Self { kind, message, rejected_version: None }
     }
 
     /// The broad cause.
@@ -61,7 +63,24 @@ impl Error {
 
     /// Puts `subject` in front of the text.
     pub(crate) fn about(&self, subject: impl fmt::Display) -> Self {
-        Self::new(self.kind, format_args!("{subject}: {self}"))
+        let rejected_version = self.rejected_version.clone();
+        Self { rejected_version, ..Self::new(self.kind, format_args!("{subject}: {self}")) }
+    }
+
+    pub(crate) fn rejecting(self, version: &str) -> Self {
+        Self { rejected_version: Some(version.into()), ..self }
+    }
+
+    pub(crate) fn rejects(&self, version: &str) -> bool {
+        self.rejected_version.as_deref() == Some(version)
+    }
+}
+
+/// By what a caller can see.
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        let Self { kind, message, rejected_version: _ } = self;
+        *kind == other.kind && *message == other.message
     }
 }
 

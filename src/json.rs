@@ -5,7 +5,21 @@ use std::fmt;
 use serde::de::{self, Deserialize, DeserializeOwned, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
+use crate::limits::{Budget, Limit, Limits};
+
 pub(crate) fn parse(text: &str) -> Result<Value, String> {
+    check_size(text, Limits::default().budget(Limit::JsonValues))?;
+    parse_unchecked(text)
+}
+
+/// Three bytes of text can take hundreds in memory, so the values are counted before any is built.
+pub(crate) fn check_size(text: &str, mut values: Budget) -> Result<(), String> {
+    let count = text.bytes().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count();
+    values.spend(count).map_err(|exceeded| exceeded.to_string())
+}
+
+/// For a text that [`check_size`] has passed.
+pub(crate) fn parse_unchecked(text: &str) -> Result<Value, String> {
     match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
         Ok(Strict(value)) => Ok(value),
         Err(error) => Err(format!("invalid JSON: {error}")),

@@ -27,7 +27,8 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `aws-lc` (default) | Cryptography for TLS. Without it, see [`ValidatorBuilder::crypto_provider`]. |
+//! | `aws-lc` (default) | Cryptography for TLS. |
+//! | `ring` | The same from ring, with `default-features = false`. For any other, see [`ValidatorBuilder::crypto_provider`]. |
 //! | `testing` | The `testing` module: a fake control plane, resource builders and certificates. |
 //! | `file` | `FileClient`, and resources in proto JSON or YAML. |
 //! | `google-default` | The `google_default` credentials, for Google Cloud Service Mesh. |
@@ -36,6 +37,7 @@
 //! The only other crates whose types are in this API are tokio 1, tonic 0.14, tower 0.5, rustls 0.23,
 //! tracing 0.1, and the `http`, `http-body`, `bytes` and `Stream` that tonic uses.
 
+mod admin;
 mod bootstrap;
 mod chain;
 mod client;
@@ -61,6 +63,7 @@ mod tls;
 pub mod tooling;
 mod watch;
 
+pub use crate::admin::Admin;
 pub use crate::bootstrap::Bootstrap;
 pub use crate::chain::MatchStep;
 pub use crate::client::XdsClient;
@@ -75,9 +78,7 @@ pub use crate::listener::{
 };
 pub use crate::policy::{AuditEvent, AuditLogger};
 pub use crate::resource::{FilterChain, Listener, NoMatch, Resource, RouteConfiguration, Validator, ValidatorBuilder};
-pub use crate::server::{
-    Admin, GrpcService, PolicyConnection, PolicyLayer, PolicyService, Services, XdsServer, grpc_only,
-};
+pub use crate::server::{GrpcService, PolicyConnection, PolicyLayer, PolicyService, Services, XdsServer, grpc_only};
 pub use crate::tls::{CertificateProvider, Credentials, Identity, Roots};
 pub use crate::watch::{Watch, WatchSender, WatchState};
 

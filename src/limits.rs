@@ -34,11 +34,11 @@ pub enum Limit {
     FileBytes,
     /// Values in a YAML file once its aliases are expanded. Default: 2,000,000.
     YamlNodes,
+    /// Commas and opening brackets in a JSON file, which is about one for each value. Default: 6,000,000.
+    JsonValues,
 }
 
 impl Limit {
-    const COUNT: usize = Self::YamlNodes as usize + 1;
-
     fn describe(self) -> (usize, &'static str) {
         match self {
             Self::MessageBytes => (128 << 20, "bytes in a response"),
@@ -53,21 +53,24 @@ impl Limit {
             Self::TotalRegexBytes => (256 << 20, "bytes of compiled regexes in all"),
             Self::FileBytes => (64 << 20, "bytes in the file"),
             Self::YamlNodes => (2_000_000, "YAML values, counting those that aliases repeat"),
+            Self::JsonValues => (6_000_000, "JSON values"),
         }
     }
 }
 
-/// The value of every [`Limit`].
+/// The limits that were changed. There are few, and a list has room for any variant.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Limits([Option<usize>; Limit::COUNT]);
+pub(crate) struct Limits(Vec<(Limit, usize)>);
 
 impl Limits {
     pub(crate) fn set(&mut self, limit: Limit, max: usize) {
-        self.0[limit as usize] = Some(max);
+        self.0.retain(|(changed, _)| *changed != limit);
+        self.0.push((limit, max));
     }
 
     pub(crate) fn budget(&self, limit: Limit) -> Budget {
-        let max = self.0[limit as usize].unwrap_or(limit.describe().0);
+        let changed = self.0.iter().find(|(changed, _)| *changed == limit);
+        let max = changed.map_or(limit.describe().0, |(_, max)| *max);
         Budget { limit, max, used: 0 }
     }
 }

@@ -11,23 +11,35 @@ use crate::{Error, ErrorKind};
 const MAX_LINE_CHARS: usize = 2000;
 
 /// Reads a text file: UTF-8, or UTF-16 with a byte-order mark. Errors name the path.
-pub(crate) fn read_file(path: &Path, mut size: Budget) -> Result<String, Error> {
-    let mut read = || -> Result<String, crate::error::BoxError> {
-        let mut bytes = Vec::new();
-        let most = (size.max() as u64).saturating_add(1);
-        File::open(path)?.take(most).read_to_end(&mut bytes)?;
-        size.spend(bytes.len())?;
-        Ok(decode(&bytes)?)
-    };
-    read().map_err(|e| Error::new(ErrorKind::File, format_args!("{}: {e}", path.display())))
-}
-
-fn decode(bytes: &[u8]) -> Result<String, &'static str> {
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+pub(crate) fn read_file(path: &Path, size: Budget) -> Result<String, Error> {
+    let bytes = read_bytes(path, size)?;
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed || text.contains('\0') {
-        return Err("the encoding is neither UTF-8 nor UTF-16 with a byte-order mark; save it as UTF-8");
+        let cause = "the encoding is neither UTF-8 nor UTF-16 with a byte-order mark; save it as UTF-8";
+        return Err(file_error(path, cause));
     }
     Ok(text.into_owned())
+}
+
+/// Reads a PEM file. Its sections are ASCII, and what stands between them may be any bytes.
+pub(crate) fn read_pem_file(path: &Path, size: Budget) -> Result<String, Error> {
+    let bytes = read_bytes(path, size)?;
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    Ok(text.into_owned())
+}
+
+fn read_bytes(path: &Path, mut size: Budget) -> Result<Vec<u8>, Error> {
+    // One byte past the limit is enough to tell that the file is too large.
+    let most = (size.max() as u64).saturating_add(1);
+    let mut bytes = Vec::new();
+    let file = File::open(path).map_err(|e| file_error(path, e))?;
+    file.take(most).read_to_end(&mut bytes).map_err(|e| file_error(path, e))?;
+    size.spend(bytes.len()).map_err(|e| file_error(path, e))?;
+    Ok(bytes)
+}
+
+fn file_error(path: &Path, cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::File, format_args!("{}: {cause}", path.display()))
 }
 
 /// Escapes whatever could move a terminal's cursor, reorder text or forge a log line.

@@ -83,6 +83,17 @@ impl<T: Clone> Watch<T> {
         }
     }
 
+    /// Waits for the next change after this call, for ever if the sender is gone.
+    pub(crate) fn changed(&self) -> impl Future<Output = ()> + use<T> {
+        let mut receiver = self.receiver.clone();
+        receiver.mark_unchanged();
+        async move {
+            if receiver.changed().await.is_err() {
+                std::future::pending().await
+            }
+        }
+    }
+
     /// Drops `guard` when the watch is dropped.
     pub(crate) fn holding(self, guard: impl Send + Sync + 'static) -> Self {
         Self { _on_drop: Some(Box::new(guard)), ..self }

@@ -14,9 +14,9 @@ use std::time::Duration;
 use serde_json::{Map, Value};
 
 use self::fields::Field;
-pub(crate) use self::name::{authority_of, canonical_name};
+pub(crate) use self::name::{authority_of, canonical_name, unescaped};
 pub(crate) use self::server::{ChannelCredentials, ServerConfig};
-pub(crate) use self::target::Target;
+pub(crate) use self::target::{Host, Target};
 use crate::limits::{Limit, Limits};
 use crate::tls::WatchedFiles;
 use crate::{Error, ErrorKind, json, text};

@@ -36,3 +36,8 @@ pub(crate) fn canonical_name(name: &str) -> String {
     }
     format!("{path}?{}", by_key.into_values().collect::<Vec<_>>().join("&"))
 }
+
+/// An `xdstp:` name with its escapes decoded, for comparison only. Other names have no escapes.
+pub(crate) fn unescaped(name: &str) -> Option<Vec<u8>> {
+    name.starts_with("xdstp:").then(|| percent_decode_str(name).collect())
+}

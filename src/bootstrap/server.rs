@@ -67,6 +67,9 @@ impl ServerConfig {
 
 impl ChannelCredentials {
     fn read(list: &Field<'_>) -> Result<Self, String> {
+        if list.items()?.is_empty() {
+            return Err(list.fault("it is missing or empty; list {\"type\": \"tls\"} or {\"type\": \"insecure\"}"));
+        }
         let mut skipped = Vec::new();
         for entry in list.items()? {
             match entry.get("type")?.required_text()? {

@@ -13,12 +13,13 @@ use tonic::transport::server::Connected;
 
 use super::connection::{Io, Registration};
 use super::info::Secured;
+use super::inspect::Inspected;
 use super::read_ahead::Socket;
 use super::shared::Slot;
 use super::stats::Refusal;
 use super::tracked::Tracked;
 use super::{Connection, Phase, Shared, StreamOptions, inspect};
-use crate::peer::{Addresses, Hello};
+use crate::peer::Addresses;
 use crate::resource::Inspection;
 use crate::throttle::throttled;
 use crate::tls::{self, Transport};
@@ -55,7 +56,7 @@ pub(crate) struct Handshake {
     _place: Slot,
 }
 
-enum Stage {
+pub(super) enum Stage {
     Matched(Registration, Transport),
     Uninspected(Inspection, Addresses, Unmatched),
 }
@@ -75,23 +76,19 @@ impl Admitted {
         options: &StreamOptions,
     ) -> Option<Self> {
         let check = || {
-            let inspection = shared.config.load().as_ref().ok_or(Refusal::NotServing)?.listener.parts.inspection;
+            if shared.config.load().is_none() {
+                return Err(Refusal::NotServing);
+            }
             let open = shared.open.take().ok_or(Refusal::ConnectionLimit(shared.open.max))?;
             let handshaking = shared.handshaking.take().ok_or(Refusal::HandshakeLimit(shared.handshaking.max))?;
             let is_wildcard = shared.address.ip().to_canonical().is_unspecified();
             let local = if is_wildcard { stream.local_addr().map_err(Refusal::Socket)? } else { shared.address };
             options.apply(&stream).map_err(Refusal::Socket)?;
-            Ok((inspection, open, handshaking, Addresses { local, remote }))
+            Ok((open, handshaking, Addresses { local, remote }))
         };
-        let (inspection, open, handshaking, addresses) =
-            check().map_err(|why| shared.refuse(remote, None, why)).ok()?;
+        let (open, handshaking, addresses) = check().map_err(|why| shared.refuse(remote, None, why)).ok()?;
         let unmatched = Unmatched { shared: shared.clone(), terms: terms.clone(), open };
-        let stage = match inspection {
-            Some(inspection) => Stage::Uninspected(inspection, addresses, unmatched),
-            None => {
-                unmatched.choose_chain(addresses, None).map(|(chosen, transport)| Stage::Matched(chosen, transport))?
-            }
-        };
+        let stage = unmatched.choose_chain(addresses, &Inspected::NotAsked)?;
         let deadline = retry::after(Instant::now(), shared.options.handshake_timeout);
         Some(Self { socket: Socket::new(stream), stage, handshake: Handshake { deadline, _place: handshaking } })
     }
@@ -103,13 +100,15 @@ impl Admitted {
     /// `None` if the connection was closed, which has been counted and logged.
     /// The owner may keep the handshake open for the first bytes of its own protocol.
     pub(crate) async fn establish(self) -> Option<(Connection, Handshake)> {
-        let Self { mut socket, stage, handshake } = self;
+        let Self { mut socket, mut stage, handshake } = self;
         let deadline = handshake.deadline;
         // The slow paths are boxed, or every connection would allocate room for them.
-        let (registration, transport) = match stage {
-            Stage::Matched(registration, transport) => (registration, transport),
-            Stage::Uninspected(inspection, addresses, unmatched) => {
-                Box::pin(unmatched.inspect(&mut socket, addresses, inspection, deadline)).await?
+        let (registration, transport) = loop {
+            match stage {
+                Stage::Matched(registration, transport) => break (registration, transport),
+                Stage::Uninspected(inspection, addresses, unmatched) => {
+                    stage = Box::pin(unmatched.inspect(&mut socket, addresses, inspection, deadline)).await?;
+                }
             }
         };
         let (io, secured) = match transport {
@@ -127,16 +126,17 @@ impl Unmatched {
         addresses: Addresses,
         inspection: Inspection,
         deadline: Instant,
-    ) -> Option<(Registration, Transport)> {
+    ) -> Option<Stage> {
         let own_deadline = retry::after(Instant::now(), inspection.timeout);
         let found = tokio::select! {
             found = timeout_at(deadline.min(own_deadline), inspect::client_hello(socket)) => found,
             _ = self.shared.closed() => return None,
         };
         let failure = match found {
-            Ok(Ok(hello)) => return self.choose_chain(addresses, Some(hello.map(Box::new))),
+            Ok(Ok(Some(hello))) => return self.choose_chain(addresses, &Inspected::Tls(hello.into())),
+            Ok(Ok(None)) => return self.choose_chain(addresses, &Inspected::Plaintext),
             Err(_) if inspection.continue_on_timeout && own_deadline < deadline => {
-                return self.choose_chain(addresses, Some(None));
+                return self.choose_chain(addresses, &Inspected::Plaintext);
             }
             Ok(Err(error)) => error,
             Err(_) => timed_out("the first bytes"),
@@ -145,20 +145,21 @@ impl Unmatched {
         None
     }
 
-    pub(super) fn choose_chain(
-        self,
-        addresses: Addresses,
-        inspected: Option<Option<Box<Hello>>>,
-    ) -> Option<(Registration, Transport)> {
+    /// One look at the configuration says both whether to inspect and which chain to take, so an
+    /// update cannot come between the two.
+    pub(super) fn choose_chain(self, addresses: Addresses, inspected: &Inspected) -> Option<Stage> {
         let Self { shared, terms, open } = self;
         let refuse = |chain, why| shared.refuse(addresses.remote, chain, why);
         loop {
-            let config = shared.config.load_full();
-            // A Listener that begins to inspect just now would have chosen by what was not looked at.
-            let config = config.filter(|config| inspected.is_some() || config.listener.parts.inspection.is_none());
-            let config = config.ok_or_else(|| refuse(None, Refusal::NotServing)).ok()?;
-            let inspected = inspected.clone().filter(|_| config.listener.parts.inspection.is_some());
-            let chain = config.listener.pick(&addresses, inspected.as_ref().and_then(Option::as_deref));
+            let config = shared.config.load_full().ok_or_else(|| refuse(None, Refusal::NotServing)).ok()?;
+            let inspected = match config.listener.parts.inspection {
+                None => Inspected::NotAsked,
+                Some(_) if inspected.was_asked() => inspected.clone(),
+                Some(inspection) => {
+                    return Some(Stage::Uninspected(inspection, addresses, Self { shared, terms, open }));
+                }
+            };
+            let chain = config.listener.pick(&addresses, inspected.hello());
             let chain = chain.map_err(|miss| refuse(None, Refusal::NoChain(miss))).ok()?;
             let transport =
                 terms.transport(chain).map_err(|why| shared.refuse(addresses.remote, Some(&chain.name), why)).ok()?;
@@ -182,7 +183,7 @@ impl Unmatched {
                 let (address, chain) = (shared.address, &chain.name);
                 throttled!(shared.logs.ignored_tls, warn, %address, ?chain, "the chain asks for TLS, but the server's credentials ignore that");
             }
-            return Some((Registration { tracked, _open: open }, transport));
+            return Some(Stage::Matched(Registration { tracked, _open: open }, transport));
         }
     }
 }
@@ -201,7 +202,7 @@ async fn secure(
             Transport::Xds(tls) => tls.server_config().await.map_err(io::Error::other)?,
         };
         awaited = "the peer's TLS handshake";
-        let stream = TlsAcceptor::from(server.config.clone()).accept(socket).await?;
+        let stream = TlsAcceptor::from(server.config.clone()).accept(socket).await.map_err(tls::explained)?;
         let info = Box::new(stream.connect_info());
         let principal = tls::principal_of(info.peer_certs().unwrap_or_default(), &server).map_err(io::Error::other)?;
         Ok((Io::Tls(Box::new(stream)), Some(Secured { principal, info })))

@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 
 use super::accept::Acceptor;
 use super::driver::Driver;
-use super::status::{Callback, Reporter};
+use super::reporter::{Callback, Reporter};
 use super::{Shared, Status, StreamOptions, Terms, XdsListener};
 use crate::retry::Backoff;
 use crate::{Credentials, Error, ErrorKind, XdsClient};
@@ -173,6 +173,7 @@ impl ListenerBuilder {
             terms: Arc::new(Terms { credentials: self.credentials, enforces_filters: false, is_xds_server: false }),
             stream_options: self.stream_options,
             acceptor,
+            announced: None,
             handshakes: JoinSet::new(),
             driver,
         })

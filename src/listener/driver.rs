@@ -9,6 +9,7 @@ use tokio::time::Instant;
 
 use super::Shared;
 use super::accept::Acceptor;
+use super::health::Health;
 use super::machine::{Config, Machine, Outcome};
 use super::stats::Refusal;
 use crate::thread::off_worker;
@@ -27,7 +28,7 @@ pub(super) struct Driver {
     machine: Machine,
     /// `None` once its sender is gone.
     listener: Option<Watch<Listener>>,
-    ambient_error: Option<Error>,
+    health: Health,
     /// Each task waits for one change, and hands its watch back.
     route_changes: JoinSet<RouteChange>,
     route_watches: HashMap<Arc<str>, AbortHandle>,
@@ -40,7 +41,7 @@ impl Driver {
         Self {
             machine: Machine::new(shared.address, shared.options.warming_timeout),
             listener: Some(client.watch_listener(&name)),
-            ambient_error: None,
+            health: Health::new(shared.owner.subscribe()),
             route_changes: JoinSet::new(),
             route_watches: HashMap::new(),
             in_force: None,
@@ -59,6 +60,7 @@ impl Driver {
                 Some(state) = next_listener => self.handle_listener(state),
                 Some(change) = self.route_changes.join_next_with_id() => self.handle_routes(change),
                 () = retry::until(self.machine.deadline()) => {}
+                () = self.health.changed() => {}
                 () = retry::until(self.shared.reporter.log_owed_at()) => self.shared.reporter.log_status(),
                 // Nobody may be calling `accept` yet, and clients must not hang in the backlog.
                 accepted = acceptor.accept(&self.shared), if self.in_force.is_none() => {
@@ -80,10 +82,6 @@ impl Driver {
 
     fn handle_listener(&mut self, state: Option<WatchState<Listener>>) {
         let Some(state) = state.or_else(|| self.listener.take().map(|watch| final_state(&watch))) else { return };
-        self.ambient_error = match &state {
-            WatchState::Ready { ambient_error, .. } => ambient_error.clone(),
-            _ => None,
-        };
         self.machine.handle_listener(state, Instant::now());
     }
 
@@ -146,8 +144,9 @@ impl Driver {
                     let warnings = off_worker(activate).await;
                     self.log(&warnings);
                 }
-                let ambient_error = self.ambient_error.as_ref().map(|error| self.in_context(error));
-                self.shared.reporter.serving(&config, ambient_error);
+                let ambient_error = self.machine.ambient_error().map(|error| self.in_context(&error));
+                let obstacle = self.health.obstacle(&config);
+                self.shared.reporter.serving(&config, ambient_error, obstacle);
             }
         }
     }
@@ -183,13 +182,15 @@ impl Drop for Driver {
     }
 }
 
-/// The state of a watch whose sender is gone. It must not stay pending for ever.
+/// The state of a watch whose sender is gone. It must not stay pending, or pass for being up to date.
 fn final_state<T: Clone>(watch: &Watch<T>) -> WatchState<T> {
+    let dropped = Error::new(ErrorKind::Unavailable, "the xDS client dropped the watch, so no update will come");
     match watch.state() {
-        WatchState::Pending => {
-            WatchState::Failed(Error::new(ErrorKind::Unavailable, "the xDS client dropped the watch"))
+        WatchState::Pending => WatchState::Failed(dropped),
+        WatchState::Ready { resource, ambient_error } => {
+            WatchState::Ready { resource, ambient_error: ambient_error.or(Some(dropped)) }
         }
-        state => state,
+        failed @ WatchState::Failed(_) => failed,
     }
 }
 

@@ -24,9 +24,15 @@ impl ListenerHandle {
     }
 
     /// Waits until the Listener of this version is in force, on open connections too.
-    /// Fails only if the listener closes first.
+    /// Fails if the client rejects that version, or if the listener closes first.
     pub async fn active(&self, version: &str) -> Result<Status, Error> {
-        self.wait_for(|status| status.version() == Some(version)).await
+        let is_active = |status: &Status| status.version() == Some(version);
+        let rejection = |status: &Status| status.error.clone().filter(|error| error.rejects(version));
+        let status = self.wait_for(|status| is_active(status) || rejection(status).is_some()).await?;
+        match rejection(&status) {
+            Some(error) if !is_active(&status) => Err(error),
+            _ => Ok(status),
+        }
     }
 
     /// Waits for a state that passes `test`. Fails only if the listener closes first.

@@ -38,3 +38,25 @@ pub(super) async fn client_hello(socket: &mut Socket) -> io::Result<Option<Hello
     }
     Ok(None)
 }
+
+/// What was learnt from a connection's first bytes.
+#[derive(Clone)]
+pub(super) enum Inspected {
+    /// The Listener asked for no inspection.
+    NotAsked,
+    Plaintext,
+    Tls(Box<Hello>),
+}
+
+impl Inspected {
+    pub(super) fn was_asked(&self) -> bool {
+        !matches!(self, Self::NotAsked)
+    }
+
+    pub(super) fn hello(&self) -> Option<&Hello> {
+        match self {
+            Self::Tls(hello) => Some(hello),
+            Self::NotAsked | Self::Plaintext => None,
+        }
+    }
+}

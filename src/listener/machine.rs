@@ -37,6 +37,9 @@ pub(super) struct Machine {
     failure: Option<Error>,
     /// The routes of both the active and the pending Listener. `None` until they resolve.
     routes: BTreeMap<Arc<str>, Option<Routes>>,
+    /// Why the Listener, or a route configuration that is still in use, may be stale.
+    stale_listener: Option<Error>,
+    stale_routes: BTreeMap<Arc<str>, Error>,
 }
 
 struct Candidate {
@@ -46,13 +49,25 @@ struct Candidate {
 
 impl Machine {
     pub(super) fn new(bound: SocketAddr, warming_timeout: Duration) -> Self {
-        Self { bound, warming_timeout, active: None, pending: None, failure: None, routes: BTreeMap::new() }
+        Self {
+            bound,
+            warming_timeout,
+            active: None,
+            pending: None,
+            failure: None,
+            routes: BTreeMap::new(),
+            stale_listener: None,
+            stale_routes: BTreeMap::new(),
+        }
     }
 
     pub(super) fn handle_listener(&mut self, state: WatchState<Listener>, now: Instant) {
         let listener = match state {
             WatchState::Pending => return,
-            WatchState::Ready { resource, .. } => resource.check_address(self.bound).map(|()| resource),
+            WatchState::Ready { resource, ambient_error } => {
+                self.stale_listener = ambient_error;
+                resource.check_address(self.bound).map(|()| resource)
+            }
             WatchState::Failed(error) => Err(error),
         };
         match listener {
@@ -69,10 +84,15 @@ impl Machine {
     }
 
     pub(super) fn handle_routes(&mut self, name: &str, state: WatchState<RouteConfiguration>) {
-        match (self.routes.get_mut(name), state) {
-            (Some(routes), WatchState::Ready { resource, .. }) => *routes = Some(Ok(resource)),
-            (Some(routes), WatchState::Failed(error)) => *routes = Some(Err(error)),
-            _ => {}
+        let Some(routes) = self.routes.get_mut(name) else { return };
+        self.stale_routes.remove(name);
+        match state {
+            WatchState::Ready { resource, ambient_error } => {
+                *routes = Some(Ok(resource));
+                self.stale_routes.extend(ambient_error.map(|error| (name.into(), error)));
+            }
+            WatchState::Failed(error) => *routes = Some(Err(error)),
+            WatchState::Pending => {}
         }
     }
 
@@ -86,6 +106,7 @@ impl Machine {
         }
         let candidates = [self.active.as_ref(), self.pending.as_ref().map(|(pending, _)| pending)];
         self.routes.retain(|name, _| candidates.iter().flatten().any(|candidate| candidate.rds_names.contains(name)));
+        self.stale_routes.retain(|name, _| self.routes.contains_key(name));
 
         let Some(active) = &self.active else {
             return self.failure.clone().map_or(Outcome::Starting, Outcome::NotServing);
@@ -97,6 +118,17 @@ impl Machine {
             .iter()
             .map(|name| (name.clone(), self.routes.entry(name.clone()).or_default().get_or_insert_with(late).clone()));
         Outcome::Serving(Config { listener: active.listener.clone(), routes: routes.collect() })
+    }
+
+    /// What is wrong with the Listener's latest update, or else with that of one of its routes.
+    pub(super) fn ambient_error(&self) -> Option<Error> {
+        if self.stale_listener.is_some() {
+            return self.stale_listener.clone();
+        }
+        let mut failed = self.routes.iter().filter_map(|(name, routes)| Some((name, routes.as_ref()?.as_ref().err()?)));
+        let (name, error) = failed.next().or(self.stale_routes.first_key_value())?;
+        // A new error: the version that it may reject is not the Listener's.
+        Some(Error::new(error.kind(), format_args!("route configuration {name:?}: {error}")))
     }
 
     /// The route configurations that must be watched.

@@ -10,11 +10,13 @@ mod connection;
 mod drain;
 mod driver;
 mod handle;
+mod health;
 mod incoming;
 mod info;
 mod inspect;
 mod machine;
 mod read_ahead;
+mod reporter;
 mod running;
 mod shared;
 #[cfg(test)]
@@ -60,6 +62,7 @@ pub struct XdsListener {
     pub(crate) terms: Arc<Terms>,
     pub(crate) stream_options: StreamOptions,
     acceptor: Acceptor,
+    announced: Option<Arc<Terms>>,
     handshakes: JoinSet<Option<Connection>>,
     driver: JoinSet<()>,
 }
@@ -93,6 +96,7 @@ impl XdsListener {
     /// Temporary errors are retried, so an error means that the socket is broken for good.
     /// Cancel-safe: no connection is lost, and no backoff is forgotten.
     pub async fn accept(&mut self) -> Result<Connection, Error> {
+        self.announce_owner();
         loop {
             tokio::select! {
                 biased;
@@ -137,11 +141,21 @@ impl XdsListener {
 
     /// The next connection that is not refused, before any handshake. Cancel-safe.
     pub(crate) async fn admit(&mut self) -> Result<Admitted, Error> {
+        self.announce_owner();
         loop {
             let accepted = self.acceptor.accept(&self.shared).await?;
             if let Some(admitted) = Admitted::new(accepted, &self.shared, &self.terms, &self.stream_options) {
                 return Ok(admitted);
             }
+        }
+    }
+
+    /// Health waits for this: until something accepts, connections hang in the backlog.
+    fn announce_owner(&mut self) {
+        let is_known = self.announced.as_ref().is_some_and(|terms| Arc::ptr_eq(terms, &self.terms));
+        if !is_known {
+            self.announced = Some(self.terms.clone());
+            self.shared.owner.send_replace(self.announced.clone());
         }
     }
 }

@@ -10,12 +10,13 @@ use arc_swap::ArcSwapOption;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
+use super::Terms;
 use super::builder::Options;
 use super::machine::Config;
+use super::reporter::Reporter;
 use super::stats::{Counters, Refusal};
-use super::status::Reporter;
 use super::tracked::{Tracked, Update};
 use crate::Error;
 use crate::throttle::{Throttle, throttled};
@@ -32,6 +33,8 @@ pub(crate) struct Shared {
     pub(super) config: ArcSwapOption<Config>,
     pub(super) open: Arc<Slots>,
     pub(super) handshaking: Arc<Slots>,
+    /// `None` until something accepts.
+    pub(super) owner: watch::Sender<Option<Arc<Terms>>>,
     registry: Mutex<Registry>,
 }
 
@@ -71,6 +74,7 @@ impl Shared {
             logs: Logs::default(),
             config: ArcSwapOption::empty(),
             registry: Mutex::default(),
+            owner: watch::Sender::new(None),
             address,
             node_id,
             options,
@@ -115,7 +119,9 @@ impl Shared {
         let mut update = Update::new(before.as_deref(), config.map(Arc::as_ref), &self.options);
         connections.iter().for_each(|connection| update.apply(connection));
         if let Some(config) = config {
-            config.listener.parts.distinct_tls.iter().for_each(|tls| _ = tls.watch());
+            for tls in &config.listener.parts.distinct_tls {
+                tls.start_providers();
+            }
             Counters::forget_stale_labels(&self.counters, config);
         }
     }

@@ -10,8 +10,9 @@ use fastrand::Rng;
 use parking_lot::Mutex;
 use serde_json::json;
 
-use super::admission::Unmatched;
+use super::admission::{Stage, Unmatched};
 use super::connection::Registration;
+use super::inspect::Inspected;
 use super::{BindOptions, Mode, Phase, Terms, XdsListener};
 use crate::client::ads::simulated::{Simulated, Watched, server};
 use crate::peer::Addresses;
@@ -241,7 +242,10 @@ impl System {
         });
         let (shared, bound) = (&self.listener.shared, self.listener.local_addr());
         let unmatched = Unmatched { shared: shared.clone(), terms, open: shared.open.take()? };
-        Some(unmatched.choose_chain(Addresses { local: bound, remote: bound }, None)?.0)
+        match unmatched.choose_chain(Addresses { local: bound, remote: bound }, &Inspected::NotAsked)? {
+            Stage::Matched(registration, _) => Some(registration),
+            Stage::Uninspected(..) => unreachable!("no Listener here has an inspector"),
+        }
     }
 
     /// The links in use, and the names that are cached.

@@ -9,6 +9,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::builder::Options;
 use super::drain::Drain;
+use super::inspect::Inspected;
 use super::machine::Config;
 use super::running::RunningRpcs;
 use super::{Phase, Shared, Terms};
@@ -23,8 +24,7 @@ pub(crate) struct Tracked {
     pub(crate) policy: ArcSwap<Policy>,
     pub(crate) drain: Arc<Drain>,
     pub(super) addresses: Addresses,
-    /// What inspection found, or `None` if the Listener asked for none.
-    pub(super) inspected: Option<Option<Box<Hello>>>,
+    pub(super) inspected: Inspected,
     pub(super) tls: Option<Arc<ChainTls>>,
     pub(super) terms: Arc<Terms>,
     pub(super) running: RunningRpcs,
@@ -34,7 +34,7 @@ pub(crate) struct Tracked {
 
 impl Tracked {
     pub(super) fn hello(&self) -> Option<&Hello> {
-        self.inspected.as_ref()?.as_deref()
+        self.inspected.hello()
     }
 
     /// Begins to drain after `delay`, and closes by force after `grace`. Both count from now.
@@ -112,7 +112,7 @@ impl<'a> Update<'a> {
     fn successor(&self, connection: &Tracked) -> Option<(&'a Config, &'a FilterChain)> {
         let config = self.config?;
         let chain = config.listener.pick(&connection.addresses, connection.hello()).ok()?;
-        let same_inspection = config.listener.parts.inspection.is_some() == connection.inspected.is_some();
+        let same_inspection = config.listener.parts.inspection.is_some() == connection.inspected.was_asked();
         (same_inspection && chain.tls == connection.tls && connection.terms.transport(chain).is_ok())
             .then_some((config, chain))
     }

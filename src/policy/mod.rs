@@ -25,6 +25,7 @@ pub(crate) use self::rejection::Rejection;
 pub(crate) use self::request::{HeaderKey, HeaderMatcher, Request};
 pub(crate) use self::routes::{Lookup, OverrideKeys, Overrides, Route, RouteTable, VirtualHost, is_valid_domain};
 pub(crate) use self::rule::Rule;
+use crate::peer::Peer;
 use crate::{Error, ErrorKind};
 
 /// A chain's `HttpConnectionManager`.
@@ -53,8 +54,11 @@ pub(crate) struct Policy {
 }
 
 /// One set of RBAC rules' answer to one request.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only `explain` asks what was judged"))]
 pub(crate) struct Verdict<'a> {
+    pub(crate) request: &'a Request<'a>,
+    pub(crate) peer: &'a Peer,
     pub(crate) filter: &'a Arc<str>,
     pub(crate) rules: &'a Rbac,
     pub(crate) shadow: bool,
@@ -101,7 +105,15 @@ impl Policy {
             for (rules, shadow) in replacement.unwrap_or(own).rule_sets() {
                 let matched = rules.first_match(request, caller);
                 let allowed = matched.is_some() == rules.allows_on_match;
-                observer.verdict(Verdict { filter: name, rules, shadow, matched, allowed });
+                observer.verdict(Verdict {
+                    request,
+                    peer: &caller.peer,
+                    filter: name,
+                    rules,
+                    shadow,
+                    matched,
+                    allowed,
+                });
                 if !allowed && !shadow {
                     return Err(Rejection::Denied);
                 }

@@ -28,7 +28,7 @@ pub(crate) enum Rule {
 
 impl Rule {
     /// Whether the rule holds. With no request, `None` means that the answer depends on one.
-    pub(super) fn holds(&self, peer: &Peer, request: Option<&Request<'_>>) -> Option<bool> {
+    pub(crate) fn holds(&self, peer: &Peer, request: Option<&Request<'_>>) -> Option<bool> {
         Some(match self {
             Self::Always => true,
             Self::All(rules) => return Self::combine(rules, false, peer, request),

@@ -15,7 +15,7 @@ use crate::{Error, ErrorKind};
 
 /// A valid Listener resource, made by a [`Validator`](crate::Validator). Cloning is cheap.
 ///
-/// Two are equal when they would serve alike, whatever their versions and encodings.
+/// Two are equal when their names and all that is read of them are, whatever their versions and encodings.
 #[derive(Clone)]
 pub struct Listener {
     pub(crate) parts: Arc<ListenerParts>,
@@ -193,7 +193,7 @@ impl fmt::Debug for Listener {
 
 /// A valid RouteConfiguration resource, made by a [`Validator`](crate::Validator). Cloning is cheap.
 ///
-/// Two are equal when they would serve alike, whatever their versions and encodings.
+/// Two are equal when their names and all that is read of them are, whatever their versions and encodings.
 #[derive(Clone)]
 pub struct RouteConfiguration {
     name: Arc<str>,

@@ -50,19 +50,27 @@ impl Validator {
     /// Gives the same verdict as `listener`, but takes over what has not changed since `earlier`,
     /// which this validator must have made.
     pub(crate) fn next_listener(&self, bytes: &[u8], earlier: Option<&Listener>) -> Result<Listener, Error> {
-        Ok(decode::Decoder::new(&self.0).listener(bytes, earlier)?)
+        let listener = decode::Decoder::new(&self.0).listener(bytes, earlier)?;
+        self.run_check(Resource::LISTENER, bytes)?;
+        Ok(listener)
     }
 
     /// Validates an encoded `envoy.config.route.v3.RouteConfiguration`.
     pub fn routes(&self, bytes: &[u8]) -> Result<RouteConfiguration, Error> {
         let (name, table) = decode::Decoder::new(&self.0).route_table(bytes)?;
+        self.run_check(Resource::ROUTES, bytes)?;
         Ok(RouteConfiguration::new(&name, table))
     }
 
     /// Validates a resource of a type that only the application knows.
     pub(crate) fn other(&self, resource: &Resource) -> Result<(), Error> {
-        let check = self.0.options.checks.get(pb::type_name(resource.type_url()));
-        check.map_or(Ok(()), |check| check(resource.bytes())).map_err(|e| Error::new(ErrorKind::InvalidResource, e))
+        self.run_check(resource.type_url(), resource.bytes())
+    }
+
+    /// Runs the application's own check of a type, if it has one.
+    fn run_check(&self, type_url: &str, bytes: &[u8]) -> Result<(), Error> {
+        let Some(check) = self.0.options.checks.get(pb::type_name(type_url)) else { return Ok(()) };
+        check(bytes).map_err(|cause| Error::new(ErrorKind::InvalidResource, cause))
     }
 
     /// Decodes a `DiscoveryResponse` within the limits.
@@ -126,7 +134,7 @@ impl ValidatorBuilder {
     }
 
     /// Sets the cryptography for all TLS. The default is the process's default rustls provider if
-    /// one is installed, and otherwise aws-lc.
+    /// one is installed, and otherwise that of the `aws-lc` or the `ring` feature.
     pub fn crypto_provider(mut self, provider: Arc<CryptoProvider>) -> Self {
         self.crypto = Some(provider);
         self
@@ -147,6 +155,8 @@ impl ValidatorBuilder {
 
     /// Validates a type watched through [`AdsClient::watch_resource`](crate::AdsClient::watch_resource).
     /// An error becomes a NACK. Without a check every resource of the type is accepted.
+    ///
+    /// A check of Listeners or of route configurations runs on those that the built-in rules accept.
     pub fn check_type(
         mut self,
         type_url: &str,

@@ -1,6 +1,5 @@
 //! The gRPC server: HTTP/2 on the listener's connections, with policy before the service.
 
-mod admin;
 mod browser;
 pub mod grpc_only;
 mod layer;
@@ -14,7 +13,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{Request, Response};
+use http::Request;
 use tokio::sync::oneshot;
 use tokio::task::{JoinError, JoinSet};
 use tonic::body::Body;
@@ -23,10 +22,10 @@ use tower::layer::util::{Identity, Stack};
 use tower::{Layer, Service};
 use tracing::Instrument;
 
-pub use self::admin::Admin;
 pub use self::layer::{PolicyConnection, PolicyLayer, PolicyService};
 use self::options::{Options, Settings};
 pub use self::service::GrpcService;
+use self::services::ServiceResponse;
 pub use self::services::Services;
 use crate::listener::{Shared, Terms};
 use crate::{Credentials, Error, XdsListener};
@@ -68,7 +67,7 @@ impl<L> XdsServer<L> {
     /// Its handlers get only [gRPC requests](crate::grpc_only).
     pub fn add_service<S>(mut self, service: S) -> Self
     where
-        S: Service<Request<Body>, Response = Response<Body>, Error = Infallible>,
+        S: Service<Request<Body>, Response: ServiceResponse, Error = Infallible>,
         S: NamedService + Clone + Send + Sync + 'static,
         S::Future: Send + 'static,
     {
@@ -79,7 +78,7 @@ impl<L> XdsServer<L> {
     /// Adds a tonic service, if there is one.
     pub fn add_optional_service<S>(self, service: Option<S>) -> Self
     where
-        S: Service<Request<Body>, Response = Response<Body>, Error = Infallible>,
+        S: Service<Request<Body>, Response: ServiceResponse, Error = Infallible>,
         S: NamedService + Clone + Send + Sync + 'static,
         S::Future: Send + 'static,
     {

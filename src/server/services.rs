@@ -1,5 +1,6 @@
 //! Dispatch to tonic services by the first segment of the path.
 
+use std::any::Any;
 use std::convert::Infallible;
 use std::fmt;
 use std::pin::Pin;
@@ -17,6 +18,23 @@ use crate::ConnectionInfo;
 use crate::policy::{Protocol, Rejection, has_grpc_form};
 
 type Answer = Pin<Box<dyn Future<Output = Result<Response<Body>, Infallible>> + Send>>;
+
+/// Whatever tonic's `add_service` takes for a response, such as an `http::Response` with any body.
+pub trait ServiceResponse: 'static {
+    #[doc(hidden)]
+    fn into_grpc(self) -> Response<Body>;
+}
+
+impl<R: axum_core::response::IntoResponse + 'static> ServiceResponse for R {
+    fn into_grpc(self) -> Response<Body> {
+        // Most services already give this type, and converting it would box their body again.
+        let mut slot = Some(self);
+        let as_it_is = (&mut slot as &mut dyn Any).downcast_mut().and_then(Option::take);
+        let converted = || slot.map(|response| response.into_response().map(Body::new));
+        as_it_is.or_else(converted).expect("the response is in the slot unless it was taken")
+    }
+}
+
 pub(super) type Handler = Arc<dyn Fn(Request<Body>) -> Answer + Send + Sync>;
 
 /// The services added to an [`XdsServer`](crate::XdsServer), as the one service that its layers wrap.
@@ -38,10 +56,13 @@ impl Services {
     /// A service with no name gets the requests that no other claims.
     pub(super) fn add<S>(&mut self, name: Option<&'static str>, service: S)
     where
-        S: Service<Request<Body>, Response = Response<Body>, Error = Infallible> + Clone + Send + Sync + 'static,
+        S: Service<Request<Body>, Response: ServiceResponse, Error = Infallible> + Clone + Send + Sync + 'static,
         S::Future: Send + 'static,
     {
-        let handler: Handler = Arc::new(move |request| Box::pin(service.clone().oneshot(request)));
+        let handler: Handler = {
+            let service = service.map_response(ServiceResponse::into_grpc);
+            Arc::new(move |request| Box::pin(service.clone().oneshot(request)))
+        };
         let table = Arc::make_mut(&mut self.0);
         match name.map(|name| (name, table.position(name))) {
             Some((_, Ok(taken))) => table.named[taken].1 = handler,

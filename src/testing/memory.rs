@@ -38,6 +38,7 @@ impl MemoryClient {
         match resource.type_url() {
             Resource::LISTENER => {
                 let listener = self.validator.listener(resource.bytes()).map(|valid| valid.with_version(&version));
+                let listener = listener.map_err(|error| error.rejecting(&version));
                 publish(store.listeners.entry(name).or_default(), listener)?;
             }
             Resource::ROUTES => {

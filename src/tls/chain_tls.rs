@@ -5,17 +5,14 @@ use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
-use rustls::client::danger::HandshakeSignatureValid;
-use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
-use rustls::pki_types::{CertificateDer, UnixTime};
-use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
-use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::ServerConfig;
+use rustls::crypto::CryptoProvider;
+use rustls::server::NoServerSessionStorage;
 use rustls::sign::SingleCertAndKey;
-use rustls::{DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme};
 
-use super::material::Trust;
+use super::verifier::ClientVerifier;
 use super::{ALPN_H2, CertificateProvider, Identity, Roots, error, newest};
-use crate::{Error, Watch};
+use crate::{Error, Watch, WatchState};
 
 /// A provider instance, and the certificate that a Listener asks of it.
 pub(crate) struct Source {
@@ -28,12 +25,20 @@ impl Source {
     fn blame(&self, cause: Error) -> Error {
         cause.about(format_args!("certificate provider {:?}", self.instance))
     }
+
+    fn current<T: Clone>(&self, watch: &Watch<T>, material: &str) -> Result<T, Error> {
+        match watch.state() {
+            WatchState::Ready { resource, .. } => Ok(resource),
+            WatchState::Failed(cause) => Err(self.blame(cause)),
+            WatchState::Pending => Err(self.blame(error(format_args!("it has no {material} yet")))),
+        }
+    }
 }
 
 impl PartialEq for Source {
     fn eq(&self, other: &Self) -> bool {
-        (&self.instance, &self.certificate) == (&other.instance, &other.certificate)
-            && Arc::ptr_eq(&self.provider, &other.provider)
+        let Self { instance, certificate, provider } = self;
+        *instance == other.instance && *certificate == other.certificate && Arc::ptr_eq(provider, &other.provider)
     }
 }
 
@@ -42,14 +47,26 @@ pub(crate) struct ChainTls {
     pub(crate) roots: Option<Source>,
     pub(crate) requires_client_certificate: bool,
     crypto: Arc<CryptoProvider>,
-    watches: OnceLock<(Watch<Identity>, Option<Watch<Roots>>)>,
+    watches: OnceLock<Watches>,
     built: Mutex<Option<Built>>,
+}
+
+struct Watches {
+    identity: Watch<Identity>,
+    roots: Option<Arc<Watch<Roots>>>,
 }
 
 struct Built {
     identity: Identity,
     roots: Option<Roots>,
     server: ServerTls,
+}
+
+impl Built {
+    fn is_from(&self, identity: &Identity, roots: Option<&Roots>) -> bool {
+        // A chain has roots always or never.
+        self.identity == *identity && self.roots.iter().zip(roots).all(|(old, new)| old.is_clone_of(new))
+    }
 }
 
 /// What a server brings to a handshake.
@@ -70,29 +87,58 @@ impl ChainTls {
         Self { identity, roots, requires_client_certificate, crypto, watches: OnceLock::new(), built: Mutex::new(None) }
     }
 
-    /// Starts the providers if need be. Validation alone never does.
-    pub(crate) fn watch(&self) -> &(Watch<Identity>, Option<Watch<Roots>>) {
-        self.watches.get_or_init(|| {
-            let roots = self.roots.as_ref().map(|roots| roots.provider.roots(&roots.certificate));
-            (self.identity.provider.identity(&self.identity.certificate), roots)
+    /// Validation alone never starts them.
+    pub(crate) fn start_providers(&self) {
+        self.watches();
+    }
+
+    fn watches(&self) -> &Watches {
+        self.watches.get_or_init(|| Watches {
+            identity: self.identity.provider.identity(&self.identity.certificate),
+            roots: self.roots.as_ref().map(|source| Arc::new(source.provider.roots(&source.certificate))),
         })
     }
 
     pub(crate) fn expiry(&self) -> Option<SystemTime> {
-        self.watch().0.state().resource().map(Identity::expiry)
+        self.watches().identity.state().resource().map(Identity::expiry)
+    }
+
+    /// Why no handshake could succeed at `now`, if none could.
+    pub(crate) fn check_usable(&self, now: SystemTime) -> Result<(), Error> {
+        let watches = self.watches();
+        let identity = self.identity.current(&watches.identity, "certificate")?;
+        if identity.expiry() < now {
+            return Err(self.identity.blame(error("its certificate has expired")));
+        }
+        if let Some((source, watch)) = self.roots.as_ref().zip(watches.roots.as_ref()) {
+            source.current(watch, "roots")?;
+        }
+        Ok(())
+    }
+
+    /// Waits for either provider's next change, counting from this call.
+    pub(crate) fn changed(&self) -> impl Future<Output = ()> + use<> {
+        let watches = self.watches();
+        let identity = watches.identity.changed();
+        let roots = watches.roots.as_ref().map(|roots| roots.changed());
+        async move {
+            match roots {
+                Some(roots) => tokio::select! { () = identity => {}, () = roots => {} },
+                None => identity.await,
+            }
+        }
     }
 
     /// Waits for the providers if they have nothing yet.
     pub(crate) async fn server_config(&self) -> Result<ServerTls, Error> {
-        let (identity, roots) = self.watch();
-        let identity = newest(identity).await.map_err(|e| self.identity.blame(e))?;
-        let roots = match self.roots.as_ref().zip(roots.as_ref()) {
+        let watches = self.watches();
+        let identity = newest(&watches.identity).await.map_err(|e| self.identity.blame(e))?;
+        let roots = match self.roots.as_ref().zip(watches.roots.as_ref()) {
             Some((source, watch)) => Some(newest(watch).await.map_err(|e| source.blame(e))?),
             None => None,
         };
-        let address = |roots: &Option<Roots>| roots.as_ref().map(|roots| Arc::as_ptr(&roots.0));
         let mut built = self.built.lock();
-        if let Some(built) = built.as_ref().filter(|b| b.identity == identity && address(&b.roots) == address(&roots)) {
+        if let Some(built) = built.as_ref().filter(|built| built.is_from(&identity, roots.as_ref())) {
             return Ok(built.server.clone());
         }
         let config = Arc::new(self.build(&identity, roots.as_ref())?);
@@ -104,18 +150,14 @@ impl ChainTls {
     fn build(&self, identity: &Identity, roots: Option<&Roots>) -> Result<ServerConfig, Error> {
         let builder = ServerConfig::builder_with_provider(self.crypto.clone());
         let builder = builder.with_safe_default_protocol_versions().map_err(error)?;
-        let builder = match roots {
+        let builder = match roots.zip(self.watches().roots.clone()) {
             None => builder.with_no_client_auth(),
-            Some(roots) => {
-                let verifier = |store: &Arc<_>| {
-                    WebPkiClientVerifier::builder_with_provider(Arc::clone(store), self.crypto.clone()).build()
-                };
-                builder.with_client_cert_verifier(Arc::new(Verifier {
-                    trust: roots.0.try_map(verifier).map_err(error)?,
-                    mandatory: self.requires_client_certificate,
-                    algorithms: self.crypto.signature_verification_algorithms,
-                }))
-            }
+            Some((roots, watch)) => builder.with_client_cert_verifier(Arc::new(ClientVerifier {
+                roots: watch,
+                hints: roots.hints(),
+                is_mandatory: self.requires_client_certificate,
+                algorithms: self.crypto.signature_verification_algorithms,
+            })),
         };
         let key = identity.certified_key(&self.crypto).map_err(|e| self.identity.blame(e))?;
         let mut config = builder.with_cert_resolver(Arc::new(SingleCertAndKey::from(key)));
@@ -129,8 +171,11 @@ impl ChainTls {
 
 impl PartialEq for ChainTls {
     fn eq(&self, other: &Self) -> bool {
-        (&self.identity, &self.roots, self.requires_client_certificate)
-            == (&other.identity, &other.roots, other.requires_client_certificate)
+        // Every field is named, so that a new one cannot be forgotten.
+        let Self { identity, roots, requires_client_certificate, crypto: _, watches: _, built: _ } = self;
+        *identity == other.identity
+            && *roots == other.roots
+            && *requires_client_certificate == other.requires_client_certificate
     }
 }
 
@@ -141,57 +186,5 @@ impl fmt::Debug for ChainTls {
             .field("roots", &self.roots.as_ref().map(|roots| &roots.instance))
             .field("requires_client_certificate", &self.requires_client_certificate)
             .finish_non_exhaustive()
-    }
-}
-
-/// Verifies a client against the roots that apply to it.
-#[derive(Debug)]
-struct Verifier {
-    trust: Trust<Arc<dyn ClientCertVerifier>>,
-    mandatory: bool,
-    algorithms: WebPkiSupportedAlgorithms,
-}
-
-impl ClientCertVerifier for Verifier {
-    fn client_auth_mandatory(&self) -> bool {
-        self.mandatory
-    }
-
-    fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        match &self.trust {
-            Trust::Everyone(verifier) => verifier.root_hint_subjects(),
-            Trust::Domains(_) => &[],
-        }
-    }
-
-    fn verify_client_cert(
-        &self,
-        leaf: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        now: UnixTime,
-    ) -> Result<ClientCertVerified, rustls::Error> {
-        self.trust.select(leaf)?.verify_client_cert(leaf, intermediates, now)
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        leaf: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(message, leaf, signature, &self.algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        leaf: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls13_signature(message, leaf, signature, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
     }
 }

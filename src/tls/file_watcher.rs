@@ -105,8 +105,10 @@ impl Reader {
     }
 
     fn refresh_identity(&self, chain: &Path, key: &Path, last: &mut Option<Identity>) -> Result<(), Error> {
+        // Opened by path each time, which follows Kubernetes' swap of a symlink.
+        let read = |path| text::read_pem_file(path, self.file_size);
         let about_both = |e: Error| e.about(format_args!("{} and {}", chain.display(), key.display()));
-        let identity = Identity::from_pem(&self.read(chain)?, &self.read(key)?).map_err(about_both)?;
+        let identity = Identity::from_pem(&read(chain)?, &read(key)?).map_err(about_both)?;
         let expiry = identity.expiry();
         if last.as_ref() != Some(&identity) {
             identity.certified_key(&self.crypto).map_err(about_both)?;
@@ -122,7 +124,8 @@ impl Reader {
     }
 
     fn refresh_roots(&self, path: &Path, last: &mut Option<String>) -> Result<(), Error> {
-        let text = self.read(path)?;
+        let read = if self.files.roots_are_spiffe { text::read_file } else { text::read_pem_file };
+        let text = read(path, self.file_size)?;
         if last.as_ref() != Some(&text) {
             let parse = if self.files.roots_are_spiffe { Roots::from_spiffe_bundle_map } else { Roots::from_pem };
             self.roots.send(parse(&text).map_err(|e| e.about(path.display()))?);
@@ -130,11 +133,6 @@ impl Reader {
             *last = Some(text);
         }
         Ok(())
-    }
-
-    /// Opens by path each time, which follows Kubernetes' swap of a symlink.
-    fn read(&self, path: &Path) -> Result<String, Error> {
-        text::read_file(path, self.file_size)
     }
 }
 

@@ -5,14 +5,18 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use rustls::RootCertStore;
-use rustls::crypto::CryptoProvider;
-use rustls::pki_types::pem::{self, PemObject};
+use rustls::DistinguishedName;
+use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 
-use super::{error, principal, spiffe};
+use super::failure::distrusted;
+use super::verify::{Presented, RootStore};
+use super::{error, pem, principal, spiffe};
 use crate::Error;
+
+/// A CertificateRequest has 64 KiB for all of its extensions, and the names of the roots are one.
+const MAX_HINT_BYTES: usize = 60_000;
 
 /// A certificate chain and its private key. Cloning is cheap.
 #[derive(Clone, PartialEq, Eq)]
@@ -28,11 +32,9 @@ struct Pair {
 impl Identity {
     /// Reads a chain, leaf first, and a PKCS#1, PKCS#8 or SEC1 key.
     pub fn from_pem(chain: &str, key: &str) -> Result<Self, Error> {
-        let chain = certificates(chain)?;
+        let chain = pem::certificates(chain)?;
         let expiry = principal::expiry_of(&chain[0])?;
-        // The parser's own errors can quote the file.
-        let key = PrivateKeyDer::from_pem_slice(unindented(key).as_bytes())
-            .map_err(|_| error("found no unencrypted PKCS#1, PKCS#8 or SEC1 private key in PEM form"))?;
+        let key = pem::private_key(key)?;
         Ok(Self(Arc::new(Pair { chain, key, expiry })))
     }
 
@@ -47,10 +49,13 @@ impl Identity {
 
     /// Fails if the key does not fit the certificate.
     pub(super) fn certified_key(&self, crypto: &CryptoProvider) -> Result<CertifiedKey, Error> {
-        CertifiedKey::from_der(self.0.chain.clone(), self.0.key.clone_key(), crypto).map_err(|cause| match cause {
-            rustls::Error::InconsistentKeys(_) => error("the private key does not belong to the certificate"),
-            cause => error(cause),
-        })
+        let key = crypto.key_provider.load_private_key(self.0.key.clone_key()).map_err(error)?;
+        // rustls's own comparison cannot read a version 1 certificate.
+        let leaf = principal::parse(&self.0.chain[0])?;
+        if key.public_key().is_some_and(|public| public.as_ref() != leaf.public_key().raw) {
+            return Err(error("the private key does not belong to the certificate"));
+        }
+        Ok(CertifiedKey::new(self.0.chain.clone(), key))
     }
 }
 
@@ -62,19 +67,19 @@ impl fmt::Debug for Identity {
 
 /// The certificate authorities that a peer's certificate must lead to. Cloning is cheap.
 #[derive(Clone, Debug)]
-pub struct Roots(pub(super) Arc<Trust<Arc<RootCertStore>>>);
+pub struct Roots(Arc<Trust>);
 
-/// A set of roots, or something made from one, for every peer or for each SPIFFE trust domain.
 #[derive(Debug)]
-pub(super) enum Trust<T> {
-    Everyone(T),
-    Domains(BTreeMap<String, T>),
+enum Trust {
+    Everyone(RootStore),
+    /// By SPIFFE trust domain.
+    Domains(BTreeMap<String, RootStore>),
 }
 
 impl Roots {
     /// Reads one or more certificates.
     pub fn from_pem(roots: &str) -> Result<Self, Error> {
-        Ok(Self(Arc::new(Trust::Everyone(root_store(certificates(roots)?)?))))
+        Ok(Self(Arc::new(Trust::Everyone(root_store(pem::certificates(roots)?)?))))
     }
 
     /// Reads a SPIFFE bundle map (gRFC A87). A peer must then have a SPIFFE ID, and only the roots
@@ -92,63 +97,54 @@ impl Roots {
 
     pub(super) fn of_system() -> Result<Self, Error> {
         let found = rustls_native_certs::load_native_certs();
-        let mut store = RootCertStore::empty();
-        store.add_parsable_certificates(found.certs);
-        if store.is_empty() {
+        let mut store = RootStore::default();
+        for root in found.certs {
+            // Systems ship odd roots, and one must not spoil the rest.
+            let _ = store.add(root);
+        }
+        if store.anchors().is_empty() {
             return Err(error(format_args!("found no system root certificates {:?}", found.errors)));
         }
-        Ok(Self(Arc::new(Trust::Everyone(Arc::new(store)))))
-    }
-}
-
-impl<T> Trust<T> {
-    pub(super) fn try_map<U, E>(&self, convert: impl Fn(&T) -> Result<U, E>) -> Result<Trust<U>, E> {
-        Ok(match self {
-            Self::Everyone(roots) => Trust::Everyone(convert(roots)?),
-            Self::Domains(domains) => {
-                let converted = domains.iter().map(|(domain, roots)| Ok((domain.clone(), convert(roots)?)));
-                Trust::Domains(converted.collect::<Result<_, E>>()?)
-            }
-        })
+        Ok(Self(Arc::new(Trust::Everyone(store))))
     }
 
-    /// The entry that applies to a peer's leaf certificate.
-    pub(super) fn select(&self, leaf: &CertificateDer<'_>) -> Result<&T, rustls::Error> {
-        let domains = match self {
-            Self::Everyone(roots) => return Ok(roots),
-            Self::Domains(domains) => domains,
+    pub(super) fn is_clone_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// The names that help a client to choose among its certificates. With none, it may send any.
+    pub(super) fn hints(&self) -> Vec<DistinguishedName> {
+        let Trust::Everyone(store) = &*self.0 else { return Vec::new() };
+        let names: Vec<_> = store.anchors().iter().map(|root| DistinguishedName::in_sequence(&root.subject)).collect();
+        // Each has two bytes of length before it.
+        let bytes: usize = names.iter().map(|name| name.as_ref().len() + 2).sum();
+        if bytes <= MAX_HINT_BYTES { names } else { Vec::new() }
+    }
+
+    pub(super) fn verify(
+        &self,
+        peer: &Presented<'_>,
+        algorithms: &WebPkiSupportedAlgorithms,
+    ) -> Result<(), rustls::Error> {
+        self.store_for(peer.leaf).map_err(distrusted)?.verify(peer, algorithms)
+    }
+
+    fn store_for(&self, leaf: &CertificateDer<'_>) -> Result<&RootStore, Error> {
+        let domains = match &*self.0 {
+            Trust::Everyone(store) => return Ok(store),
+            Trust::Domains(domains) => domains,
         };
-        let refuse = |cause: Error| rustls::CertificateError::Other(rustls::OtherError(Arc::new(cause)));
-        let names = principal::Names::of(leaf).map_err(refuse)?;
+        let names = principal::Names::of(leaf)?;
         let domain = names.spiffe_id().and_then(spiffe::trust_domain);
-        let domain = domain.ok_or_else(|| refuse(error("the certificate has no single, well-formed SPIFFE ID")))?;
-        let unknown = || refuse(error(format_args!("the bundle map has no roots for trust domain {domain}")));
-        Ok(domains.get(domain).ok_or_else(unknown)?)
+        let domain = domain.ok_or_else(|| error("the certificate has no single, well-formed SPIFFE ID"))?;
+        domains.get(domain).ok_or_else(|| error(format_args!("the bundle map has no roots for trust domain {domain}")))
     }
 }
 
-/// At least one.
-fn certificates(text: &str) -> Result<Vec<CertificateDer<'static>>, Error> {
-    let text = unindented(text);
-    match CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<Vec<_>, _>>() {
-        Ok(found) if found.is_empty() => Err(error("found no certificate in PEM form")),
-        Ok(found) => Ok(found),
-        Err(pem::Error::MissingSectionEnd { .. }) => Err(error("a PEM section has no END line")),
-        Err(_) => Err(error("a PEM section is malformed")),
-    }
-}
-
-/// The parser skips a section without a word if its first line is indented, or follows the
-/// byte-order mark of a file that was appended.
-fn unindented(text: &str) -> String {
-    let lines = text.split(['\r', '\n']).map(|line| line.trim_start_matches('\u{feff}').trim());
-    lines.flat_map(|line| [line, "\n"]).collect()
-}
-
-fn root_store(roots: Vec<CertificateDer<'static>>) -> Result<Arc<RootCertStore>, Error> {
-    let mut store = RootCertStore::empty();
+fn root_store(roots: Vec<CertificateDer<'static>>) -> Result<RootStore, Error> {
+    let mut store = RootStore::default();
     for (index, root) in roots.into_iter().enumerate() {
-        store.add(root).map_err(|cause| error(format_args!("root {} is unusable: {cause}", index + 1)))?;
+        store.add(root).map_err(|cause| cause.about(format_args!("root {} is unusable", index + 1)))?;
     }
-    Ok(Arc::new(store))
+    Ok(store)
 }

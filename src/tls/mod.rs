@@ -3,10 +3,16 @@
 mod chain_tls;
 mod client;
 mod credentials;
+mod failure;
 mod file_watcher;
 mod material;
+mod pem;
 mod principal;
+mod root;
 mod spiffe;
+mod subject;
+mod verifier;
+mod verify;
 
 use std::sync::Arc;
 
@@ -16,6 +22,7 @@ pub(crate) use self::chain_tls::{ChainTls, ServerTls, Source};
 pub(crate) use self::client::client_config;
 pub use self::credentials::Credentials;
 pub(crate) use self::credentials::Transport;
+pub(crate) use self::failure::explained;
 pub(crate) use self::file_watcher::{FileWatcher, WatchedFiles};
 pub use self::material::{Identity, Roots};
 pub(crate) use self::principal::principal_of;
@@ -46,12 +53,13 @@ const ALPN_H2: &[u8] = b"h2";
 pub(crate) fn default_crypto() -> Result<Arc<CryptoProvider>, Error> {
     #[cfg(feature = "aws-lc")]
     let built_in = Some(Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
-    #[cfg(not(feature = "aws-lc"))]
+    #[cfg(all(feature = "ring", not(feature = "aws-lc")))]
+    let built_in = Some(Arc::new(rustls::crypto::ring::default_provider()));
+    #[cfg(not(any(feature = "aws-lc", feature = "ring")))]
     let built_in = None;
-    CryptoProvider::get_default()
-        .cloned()
-        .or(built_in)
-        .ok_or_else(|| error("TLS needs the `aws-lc` feature of xds-listener, or ValidatorBuilder::crypto_provider"))
+    CryptoProvider::get_default().cloned().or(built_in).ok_or_else(|| {
+        error("TLS needs the `aws-lc` or `ring` feature of xds-listener, or ValidatorBuilder::crypto_provider")
+    })
 }
 
 fn error(message: impl std::fmt::Display) -> Error {

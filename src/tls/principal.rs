@@ -1,6 +1,5 @@
 //! Reads names and dates from certificates.
 
-use std::fmt::Write;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -8,12 +7,10 @@ use rustls::SupportedCipherSuite;
 use rustls::crypto::CryptoProvider;
 use rustls::crypto::hash::HashAlgorithm;
 use rustls::pki_types::CertificateDer;
-use x509_cert::Certificate;
-use x509_cert::der::Decode;
-use x509_cert::ext::pkix::SubjectAltName;
-use x509_cert::ext::pkix::name::GeneralName;
+use x509_parser::certificate::X509Certificate;
+use x509_parser::extensions::GeneralName;
 
-use super::{ServerTls, error, spiffe};
+use super::{ServerTls, error, spiffe, subject};
 use crate::Error;
 use crate::peer::{ClientCertificate, Principal};
 
@@ -28,22 +25,23 @@ pub(super) struct Names {
 impl Names {
     /// A certificate that cannot be read is an error: as an anonymous peer it could escape a DENY rule.
     pub(super) fn of(der: &[u8]) -> Result<Self, Error> {
-        let certificate = Certificate::from_der(der).map_err(unreadable)?;
-        let certificate = certificate.tbs_certificate();
-        let (mut uris, mut dns_names) = (Vec::new(), Vec::new());
-        let alternatives = certificate.get_extension::<SubjectAltName>().map_err(unreadable)?;
-        for name in alternatives.into_iter().flat_map(|(_critical, names)| names.0) {
-            match name {
-                GeneralName::UniformResourceIdentifier(uri) => uris.push(uri.as_str().to_owned()),
-                GeneralName::DnsName(name) => dns_names.push(name.as_str().to_owned()),
+        let certificate = parse(der)?;
+        let mut names = Self {
+            subject: subject::spell(certificate.subject()),
+            issuer: subject::spell(certificate.issuer()),
+            uris: Vec::new(),
+            dns_names: Vec::new(),
+        };
+        let alternatives = certificate.subject_alternative_name().map_err(unreadable)?;
+        for name in alternatives.iter().flat_map(|extension| &extension.value.general_names) {
+            match *name {
+                GeneralName::URI(uri) => names.uris.push(uri.to_owned()),
+                GeneralName::DNSName(name) => names.dns_names.push(name.to_owned()),
+                GeneralName::Invalid(..) => return Err(unreadable("an alternative name is malformed")),
                 _ => {}
             }
         }
-        // `to_string` would panic on a name that cannot be encoded.
-        let (mut subject, mut issuer) = (String::new(), String::new());
-        write!(subject, "{}", certificate.subject()).map_err(unreadable)?;
-        write!(issuer, "{}", certificate.issuer()).map_err(unreadable)?;
-        Ok(Self { subject, issuer, uris, dns_names })
+        Ok(names)
     }
 
     pub(super) fn spiffe_id(&self) -> Option<&str> {
@@ -82,8 +80,13 @@ fn sha256(crypto: &CryptoProvider, bytes: &[u8]) -> Vec<u8> {
 }
 
 pub(super) fn expiry_of(der: &[u8]) -> Result<SystemTime, Error> {
-    let certificate = Certificate::from_der(der).map_err(unreadable)?;
-    Ok(certificate.tbs_certificate().validity().not_after.to_system_time())
+    Ok(parse(der)?.validity().not_after.to_datetime().into())
+}
+
+/// More lenient than webpki, so whatever that has verified can be read.
+pub(super) fn parse(der: &[u8]) -> Result<X509Certificate<'_>, Error> {
+    let (_rest, certificate) = x509_parser::parse_x509_certificate(der).map_err(unreadable)?;
+    Ok(certificate)
 }
 
 fn unreadable(cause: impl std::fmt::Display) -> Error {

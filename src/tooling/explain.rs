@@ -7,6 +7,7 @@ use http::{HeaderMap, Method, Request, Uri};
 use serde::Serialize;
 
 use super::canonical_name;
+use super::near_miss::{NearMiss, near_misses};
 use crate::chain::eliminate;
 use crate::peer::{Addresses, ClientCertificate, Hello, Peer, Principal};
 use crate::policy::{
@@ -96,6 +97,8 @@ pub struct FilterOutcome {
     pub policy: Option<String>,
     /// Whether it let the RPC through.
     pub allowed: bool,
+    /// If no policy matched, those that came closest.
+    pub near_misses: Vec<NearMiss>,
 }
 
 impl Explanation {
@@ -226,6 +229,7 @@ impl Observer for Explanation {
             action: if verdict.rules.allows_on_match { "ALLOW" } else { "DENY" },
             policy: self.policy.clone(),
             allowed: verdict.allowed,
+            near_misses: near_misses(&verdict),
         });
     }
 }

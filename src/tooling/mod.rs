@@ -1,6 +1,7 @@
 //! What the `xds-listener` binary needs of the library's insides. **Not part of the public API.**
 
 mod explain;
+mod near_miss;
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -8,6 +9,9 @@ use std::path::Path;
 use serde_json::Value;
 
 pub use self::explain::{ChainOutcome, Explanation, FilterOutcome, Probe, Verdict, explain};
+pub use self::near_miss::NearMiss;
+use crate::bootstrap::{Host, Target};
+pub use crate::client::file::find::{Found, RecordedNack};
 use crate::limits::Limits;
 use crate::resource::pb;
 use crate::{Bootstrap, Error, ErrorKind, Limit, Listener, Resource, RouteConfiguration, Validator};
@@ -65,6 +69,20 @@ pub fn route_problems(listener: &Listener, routes: &[RouteConfiguration]) -> Vec
 pub fn to_json(resource: &Resource) -> Result<Value, Error> {
     crate::client::file::to_json::any(resource.type_url(), resource.bytes(), 0)
         .map_err(|e| Error::new(ErrorKind::InvalidResource, e))
+}
+
+/// Reads a file of resources, with what it records of rejections.
+pub fn read_resources(path: &Path) -> Result<Found, Error> {
+    crate::client::file::read::read_file(path, &Validator::default())
+}
+
+/// Whether a `server_uri` is a Unix socket or a loopback address.
+pub fn is_local(server_uri: &str) -> bool {
+    match Target::parse(server_uri) {
+        Ok(Target::Unix(_)) => true,
+        Ok(Target::Tcp(hosts)) => hosts.iter().all(Host::is_loopback),
+        Err(_) => false,
+    }
 }
 
 /// Reads a text file as the library does.

@@ -26,11 +26,11 @@ fn errors_name_the_field_and_the_cause() {
         (json!({"xdsServers": []}), "xds_servers: it is also given as xdsServers"),
         (uri(""), "xds_servers[0].server_uri: it is missing"),
         (uri("http://host:1"), "is not a supported gRPC target"),
-        (uri("dns://8.8.8.8/host"), "is not a supported gRPC target"),
+        (uri("https://host"), "is not a supported gRPC target"),
         (uri("host:99999"), "has no valid port"),
         (uri("a b:1"), "has no valid host"),
         (uri("unix://relative"), "has no socket path"),
-        (of_server(json!({"channel_creds": null})), "xds_servers[0].channel_creds: no supported type"),
+        (of_server(json!({"channel_creds": null})), "xds_servers[0].channel_creds: it is missing"),
         (
             of_server(
                 json!({"channel_creds": [{"type": "tls", "config": {"certificate_file": "a"}}, {"type": "insecure"}]}),
@@ -141,4 +141,17 @@ async fn from_env_gives_the_whole_process_one_client_and_an_empty_variable_is_un
         crate::ads::push(&plane, &serve(AdsClient::from_env().unwrap(), "127.0.0.1:0").1, "a").await;
     }
     assert_eq!(plane.streams_opened(), 1);
+}
+
+#[tokio::test]
+async fn wait_from_env_waits_for_the_file_that_the_variable_names() {
+    let folder = tempfile::tempdir().unwrap();
+    if in_child(&format!("export GRPC_XDS_BOOTSTRAP={}/late.json", folder.path().display())).is_some() {
+        return;
+    }
+    let mut waiting = std::pin::pin!(Bootstrap::wait_from_env(60 * SECOND));
+    assert!(tokio::time::timeout(SECOND / 10, &mut waiting).await.is_err());
+    std::fs::write(std::env::var("GRPC_XDS_BOOTSTRAP").unwrap(), bootstrap("127.0.0.1:1", json!({})).to_string())
+        .unwrap();
+    assert_eq!(waiting.await.unwrap().node_id(), "test-node");
 }

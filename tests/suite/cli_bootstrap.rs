@@ -122,7 +122,11 @@ fn bad_input_is_refused_by_name() {
     for (flag, text, cause) in [
         ("cni-result", r#"{"cniVersion": "1.2.0", "ips": []}"#, "cniVersion \"1.2.0\" is not supported"),
         ("cni-result", r#"{"code": 7, "msg": "no addresses left"}"#, "no addresses left"),
-        ("cni-result", r#"{"ips": [{"address": "10.0.0.1/8"}]}"#, "no address of the pod in ip4 or ip6"),
+        (
+            "cni-result",
+            r#"{"cniVersion": "0.2.0", "ips": [{"address": "10.0.0.1/8"}]}"#,
+            "no address of the pod in ip4 or ip6",
+        ),
         (
             "cni-result",
             r#"{"cniVersion": "1.0.0", "ips": [{"address": "10.0.0.1/8", "interface": 3}]}"#,
@@ -142,4 +146,29 @@ fn bad_input_is_refused_by_name() {
         assert_eq!((ran.code, &*ran.out), (2, ""), "{text}");
         assert_has(ran.err, &["input: ", cause]);
     }
+}
+
+#[test]
+fn older_and_sparser_descriptions_are_read() {
+    let folder = tempfile::tempdir().unwrap();
+    let read =
+        |flag: &str, content: Value| metadata(&format!("--{flag} {}", write(&folder, "file", content.to_string())));
+    let podman = json!({"Config": {}, "NetworkSettings": {"IPAddress": "10.88.0.7", "GlobalIPv6Address": "fd00::7"}});
+    assert_eq!(read("docker-inspect", podman)["INSTANCE_IPS"], "10.88.0.7,fd00::7");
+    let cni = json!({"ips": [{"address": "10.4.0.7/16", "interface": -1}]});
+    assert_eq!(read("cni-result", cni)["INSTANCE_IPS"], "10.4.0.7");
+    assert_eq!(read("image-config", json!({"architecture": "amd64", "rootfs": {}})), json!({}));
+}
+
+#[test]
+fn istio_preset_writes_the_credentials_for_the_tls_port() {
+    let istio = "--preset istio --node-id n --server-ca ca.pem";
+    assert_has(bootstrap(istio).err, &["--token-file"]);
+    let ran = bootstrap(&format!("{istio} --token-file token --client-cert c.pem --client-key k.pem"));
+    let server = &ran.json()["xds_servers"][0];
+    let files = json!({"ca_certificate_file": "ca.pem", "certificate_file": "c.pem", "private_key_file": "k.pem"});
+    assert_eq!(server["channel_creds"], json!([{"type": "tls", "config": files}]));
+    assert_eq!(server["call_creds"][0]["config"]["jwt_token_file"], "token");
+    xds_listener::Bootstrap::from_json(&ran.out).unwrap();
+    assert_has(bootstrap("--token-file token --channel-creds insecure").err, &["needs TLS"]);
 }

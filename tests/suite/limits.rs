@@ -203,7 +203,7 @@ fn fields_that_are_read_without_prost_follow_protobufs_rules() {
             vec![[&b"\x9a\x80\x80\x80\x80\x80\x80\x80\x80\x02"[..], &of_filter(&[&filter])[1..]].concat()],
             "not valid protobuf",
         ),
-        (vec![of_filter(&[&filter, &field(5, b"")])], "more than one config"),
+        (vec![of_filter(&[&filter, &field(5, b"")])], "config_discovery: "),
         (vec![of_filter(&[&filter, &field(4, &config)])], "more than one config"),
         (vec![of_filter(&[&field(1, b"hcm"), &field(4, &[&field(1, b"\xff"), &config[..]].concat())])], "type_url"),
     ] {

@@ -410,3 +410,11 @@ async fn bind_options_share_a_port_and_choose_the_stacks() {
         assert_eq!(socket2::SockRef::from(&socket).only_v6().unwrap(), !is_dual);
     }
 }
+
+#[tokio::test]
+async fn reuse_address_reaches_the_socket() {
+    for enabled in [false, true] {
+        let socket = BindOptions::new().reuse_address(enabled).bind("127.0.0.1:0".parse().unwrap()).unwrap();
+        assert_eq!(socket2::SockRef::from(&socket).reuse_address().unwrap(), enabled);
+    }
+}

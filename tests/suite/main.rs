@@ -4,6 +4,7 @@
 
 mod ads;
 mod bootstrap;
+mod certificates;
 mod cli;
 mod cli_bootstrap;
 mod costs;
@@ -12,6 +13,7 @@ mod drain;
 #[path = "../../examples/support/echo.rs"]
 mod echo;
 mod examples;
+mod exports;
 mod fields;
 mod files;
 mod fixtures;
@@ -19,6 +21,7 @@ mod fuzz_targets;
 mod fuzzed;
 mod grpc_only;
 mod head;
+mod health;
 mod http2;
 mod in_place;
 mod inspector;
@@ -28,6 +31,7 @@ mod observability;
 mod opening;
 mod policy;
 mod policy_model;
+mod reach;
 mod regex;
 mod server;
 mod sharing;

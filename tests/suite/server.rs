@@ -302,3 +302,16 @@ async fn panic_while_accepting_reaches_the_caller_and_closes_the_socket() {
     assert_eq!(serving.await.unwrap_err().into_panic().downcast_ref(), Some(&"there is only one"));
     until(async || Dial::to(address).tcp().await.is_err()).await;
 }
+
+#[tokio::test]
+async fn add_service_takes_an_intercepted_service() {
+    let guard = |request: tonic::Request<()>| match request.metadata().contains_key("x-pass") {
+        true => Ok(request),
+        false => Err(tonic::Status::unauthenticated("no pass")),
+    };
+    let service = tonic::service::interceptor::InterceptedService::new(EchoServer(describe_or_echo), guard);
+    let rig = Setup { server: bare_server().add_optional_service(Some(service)), ..Setup::default() }.start().await;
+    rig.apply_chain(ChainSpec::new("a")).await;
+    assert_eq!(rig.dial().code(&Call::unary()).await, Some(Code::Unauthenticated));
+    assert_eq!(rig.dial().code(&Call::unary().header("x-pass", "1")).await, Some(Code::Ok));
+}

@@ -173,7 +173,7 @@ fn invalid() -> Vec<(Value, &'static str)> {
         (of_permission(json!({"sourcedMetadata": {}})), "sourced_metadata: "),
         (of_permission(json!({"urlPath": {}})), "url_path.path: "),
         (of_permission(json!({"urlPath": {"path": {"prefix": ""}}})), "path.prefix: it is empty"),
-        (of_permission(json!({"requestedServerName": {"custom": {}}})), "requested_server_name: "),
+        (of_permission(json!({"requestedServerName": {"custom": {}}})), "requested_server_name.custom: "),
         (of_permission(json!({"destinationIp": {"addressPrefix": "localhost"}})), "destination_ip.address_prefix: "),
         (of_permission(header(json!({"name": "Grpc-Timeout", "presentMatch": true}))), "header.name: "),
         (of_permission(header(json!({"containsMatch": ""}))), "contains_match: "),

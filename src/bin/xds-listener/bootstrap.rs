@@ -33,6 +33,15 @@ pub(crate) struct Args {
     /// The roots to verify the control plane with [default: the system's]
     #[arg(long, value_name = "FILE")]
     server_ca: Option<String>,
+    /// A token for the control plane, such as /var/run/secrets/tokens/istio-token. Needs TLS
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<String>,
+    /// A certificate to show the control plane
+    #[arg(long, value_name = "FILE", requires = "client_key")]
+    client_cert: Option<String>,
+    /// The key of that certificate
+    #[arg(long, value_name = "FILE", requires = "client_cert")]
+    client_key: Option<String>,
     /// The folder of the mesh certificates [default: where the preset's mesh puts them]
     #[arg(long, value_name = "FOLDER")]
     cert_dir: Option<String>,
@@ -129,7 +138,15 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     providers(args).into_iter().for_each(|providers| bootstrap["certificate_providers"] = providers);
     // Checked before the credentials go in: this build may lack those that the server's has.
     Bootstrap::from_json(&bootstrap.to_string())?;
-    bootstrap["xds_servers"][0]["channel_creds"][0] = credentials(args)?;
+    let server = &mut bootstrap["xds_servers"][0];
+    server["channel_creds"][0] = credentials(args)?;
+    if let Some(file) = &args.token_file {
+        server["call_creds"] = json!([{"type": "jwt_token_file", "config": {"jwt_token_file": file}}]);
+    }
+    let is_anonymous = args.token_file.is_none() && args.client_cert.is_none();
+    if args.preset == Some(Preset::Istio) && is_anonymous && server["channel_creds"][0]["type"] == "tls" {
+        complain("warning", "istiod's TLS port refuses a client with no identity; give --token-file or --client-cert");
+    }
     output::print_json(&bootstrap)?;
     Ok(ExitCode::SUCCESS)
 }
@@ -217,21 +234,30 @@ fn metadata(args: &Args, mut workload: Workload) -> Map<String, Value> {
 
 /// Plaintext is the default only where it cannot leave the machine.
 fn credentials(args: &Args) -> Result<Value> {
-    let address = args.server.trim_start_matches("dns:///");
-    let is_local = address.starts_with("unix:")
-        || address.starts_with("localhost:")
-        || address.parse().is_ok_and(|address: SocketAddr| address.ip().is_loopback());
+    let mut files = Map::new();
+    let given = [
+        ("ca_certificate_file", &args.server_ca),
+        ("certificate_file", &args.client_cert),
+        ("private_key_file", &args.client_key),
+    ];
+    for (key, file) in given {
+        files.extend(file.as_ref().map(|file| (key.into(), json!(file))));
+    }
     let kind = match (args.channel_creds.as_deref(), args.preset) {
         (Some(kind), _) => kind,
-        (None, _) if args.server_ca.is_some() => "tls",
+        (None, _) if !files.is_empty() || args.token_file.is_some() => "tls",
         (None, Some(Preset::Google)) => "google_default",
-        (None, _) if is_local => "insecure",
+        (None, _) if tooling::is_local(&args.server) => "insecure",
         (None, _) => "tls",
     };
-    match &args.server_ca {
-        None => Ok(json!({"type": kind})),
-        Some(roots) if kind == "tls" => Ok(json!({"type": kind, "config": {"ca_certificate_file": roots}})),
-        Some(_) => Err(format!("--server-ca has no effect on {kind} credentials").into()),
+    if kind == "insecure" && args.token_file.is_some() {
+        return Err("--token-file needs TLS, since a token is never sent in plaintext".into());
+    }
+    match kind {
+        _ if files.is_empty() => Ok(json!({"type": kind})),
+        "tls" => Ok(json!({"type": kind, "config": files})),
+        _ if args.server_ca.is_some() => Err(format!("--server-ca has no effect on {kind} credentials").into()),
+        _ => Err(format!("--client-cert has no effect on {kind} credentials").into()),
     }
 }
 

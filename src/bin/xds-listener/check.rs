@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use serde::Serialize;
-use xds_listener::tooling::{self, Accepted};
+use xds_listener::tooling::{self, Accepted, RecordedNack};
 use xds_listener::{Bootstrap, Resource, RouteConfiguration, Validator};
 
 use crate::Result;
@@ -20,7 +20,7 @@ use crate::output::{self, Table, Tone};
     after_help = "Example:\n  xds-listener check listener.yaml routes.yaml --bootstrap bootstrap.json --listen 0.0.0.0:50051"
 )]
 pub(crate) struct Args {
-    /// Resources in proto JSON or YAML, or a CSDS dump
+    /// Resources in proto JSON or YAML, a static Envoy configuration, or an admin or CSDS dump
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// The server's bootstrap. Without it, certificate provider names are not checked
@@ -35,6 +35,12 @@ pub(crate) struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+}
+
+/// What some files hold.
+pub(crate) struct Files {
+    pub(crate) judged: Vec<Judged>,
+    nacks: Vec<RecordedNack>,
 }
 
 /// A resource, where it is from, and its verdict.
@@ -58,7 +64,8 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     let bootstrap = args.bootstrap.as_ref().map(Bootstrap::from_file).transpose()?;
     let expected_name =
         bootstrap.as_ref().zip(args.listen).map(|(bootstrap, listen)| bootstrap.listener_name(listen)).transpose()?;
-    let judged = judge_files(&args.files, &tooling::validator(bootstrap.as_ref(), args.tls_inspector))?;
+    let Files { judged, nacks } =
+        judge_files(&args.files, &tooling::validator(bootstrap.as_ref(), args.tls_inspector))?;
     let routes = valid_routes(&judged);
     repeated_routes(&routes).iter().for_each(|problem| output::complain("warning", problem));
     let reports = judged.iter().map(|Judged { file, resource, verdict }| {
@@ -87,7 +94,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     let reports: Vec<_> = reports.collect();
     let accepted = reports.iter().all(|report| report.error.is_none());
     if args.json {
-        output::print_json(&serde_json::json!({"accepted": accepted, "resources": reports}))?;
+        output::print_json(&serde_json::json!({"accepted": accepted, "resources": reports, "recorded_nacks": nacks}))?;
     } else {
         print_table(&reports)?;
     }
@@ -105,15 +112,25 @@ fn print_table(reports: &[Report<'_>]) -> std::io::Result<()> {
     table.print()
 }
 
-pub(crate) fn judge_files(files: &[PathBuf], validator: &Validator) -> Result<Vec<Judged>> {
-    let mut judged = Vec::new();
-    for file in files {
-        judged.extend(judge(&file.display().to_string(), Resource::read_file(file)?, validator));
+/// Warns of each rejection that a dump records, since what it holds is then not the newest.
+pub(crate) fn judge_files(paths: &[PathBuf], validator: &Validator) -> Result<Files> {
+    let mut files = Files { judged: Vec::new(), nacks: Vec::new() };
+    for path in paths {
+        let found = tooling::read_resources(path)?;
+        let source = path.display().to_string();
+        for RecordedNack { name, version, details } in &found.nacks {
+            output::complain(
+                "warning",
+                &format!("{source} records a NACK of {name:?}, version {version:?}: {details}"),
+            );
+        }
+        files.judged.extend(judge(&source, found.resources, validator));
+        files.nacks.extend(found.nacks);
     }
-    if judged.iter().all(|one| matches!(one.verdict, Ok(Accepted::Ignored))) {
+    if files.judged.iter().all(|one| matches!(one.verdict, Ok(Accepted::Ignored))) {
         return Err("the files hold no Listener and no RouteConfiguration".into());
     }
-    Ok(judged)
+    Ok(files)
 }
 
 /// One source stands for one response, in which a name may not repeat.

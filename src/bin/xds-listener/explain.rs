@@ -11,7 +11,7 @@ use xds_listener::Listener;
 use xds_listener::tooling::{self, Accepted, Explanation, Probe, Verdict};
 
 use crate::Result;
-use crate::check::{Judged, judge_files, repeated_routes, valid_routes};
+use crate::check::{Files, Judged, judge_files, repeated_routes, valid_routes};
 use crate::output::{self, Table, Tone};
 
 /// Shows which chain, virtual host, route and policy a call would meet
@@ -23,7 +23,7 @@ use crate::output::{self, Table, Tone};
     --method /shop.Cart/Add --principal spiffe://cluster.local/ns/shop/sa/frontend"
 )]
 pub(crate) struct Args {
-    /// Resources in proto JSON or YAML, or a CSDS dump
+    /// Resources in proto JSON or YAML, a static Envoy configuration, or an admin or CSDS dump
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// The client's address
@@ -41,8 +41,8 @@ pub(crate) struct Args {
     /// A request header. May be repeated
     #[arg(long, value_name = "NAME:VALUE", value_parser = parse_header)]
     header: Vec<(HeaderName, HeaderValue)>,
-    /// The client uses TLS, with a trusted certificate for this URI
-    #[arg(long, value_name = "URI")]
+    /// The client uses TLS, with a trusted certificate for this URI. Istio's DOMAIN/ns/NS/sa/NAME will do
+    #[arg(long, value_name = "URI", value_parser = parse_principal)]
     principal: Option<String>,
     /// Accept the tls_inspector listener filter, as a server with that option does
     #[arg(long)]
@@ -56,6 +56,15 @@ pub(crate) struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+}
+
+/// An Istio policy leaves the scheme out of a SPIFFE ID, and the certificate has it.
+fn parse_principal(text: &str) -> Result<String> {
+    let segments: Vec<_> = text.split('/').collect();
+    match segments[..] {
+        [_domain, "ns", _, "sa", _] => Ok(format!("spiffe://{text}")),
+        _ => Ok(text.to_owned()),
+    }
 }
 
 fn parse_header(text: &str) -> Result<(HeaderName, HeaderValue)> {
@@ -79,7 +88,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let probe =
         Probe { from: args.from, to: args.to, uri, headers, principal: args.principal, sni: args.sni, alpn: args.alpn };
 
-    let judged = judge_files(&args.files, &tooling::validator(None, args.tls_inspector))?;
+    let Files { judged, .. } = judge_files(&args.files, &tooling::validator(None, args.tls_inspector))?;
     let routes = valid_routes(&judged);
     if let Some(problem) = repeated_routes(&routes) {
         return Err(problem.into());
@@ -146,6 +155,10 @@ fn print_table(explanation: &Explanation) -> std::io::Result<()> {
             filter.policy.as_ref().map_or("no policy matches".into(), |name| format!("policy {name:?} matches"));
         let (tone, effect) = if filter.allowed { (Tone::Plain, "passes") } else { (Tone::Bad, "denies") };
         table.row(tone, &["filter", &filter.filter, &format!("{effect}: {} rules, {matched}", filter.action)]);
+        for miss in &filter.near_misses {
+            let needs = format!("needs {}", miss.failed.join("; "));
+            table.row(Tone::Plain, &["  no match", &miss.policy, &needs]);
+        }
     }
     if explanation.is_random {
         table.row(Tone::Doubtful, &["note", "a route has a runtime_fraction, so calls may differ"]);

@@ -7,9 +7,9 @@ use tokio::time::Instant;
 
 use super::cache::{Entry, FaultKind};
 use super::link::Link;
+use super::notice::Notice;
 use super::response::{Outcome, Response};
 use crate::bootstrap::ServerConfig;
-use crate::throttle::{Throttle, throttled};
 use crate::{Error, ErrorKind, Resource};
 
 /// The types whose responses list every resource, so that absence means deletion.
@@ -62,7 +62,7 @@ impl Authority {
     }
 
     /// A71: only while the control plane in use is down and something is still missing.
-    pub(super) fn fall_back(&mut self, links: &mut [Link], now: Instant) -> bool {
+    pub(super) fn fall_back(&mut self, links: &mut [Link], notices: &mut Vec<Notice>, now: Instant) -> bool {
         let before = self.depth;
         while self.outage(links).is_some()
             && self.depth + 1 < self.links.len()
@@ -70,7 +70,7 @@ impl Authority {
         {
             self.depth += 1;
             let link = &mut links[self.links[self.depth]];
-            tracing::warn!(control_plane = ?link.config.uri, "falling back to the next control plane");
+            notices.push(Notice::FallingBack { uri: link.config.uri.clone() });
             self.entries.keys().for_each(|type_url| link.resubscribe(type_url, now));
         }
         self.depth != before
@@ -87,7 +87,7 @@ impl Authority {
         self.depth = position;
     }
 
-    pub(super) fn apply(&mut self, response: &Response, rules: &DataErrors, log: &Throttle) {
+    pub(super) fn apply(&mut self, response: &Response, rules: &DataErrors, notices: &mut Vec<Notice>) {
         let (uri, version) = (&rules.uri, &response.version);
         let is_complete = COMPLETE_TYPES.contains(&response.type_url.as_str());
         for (name, entry) in self.entries.get_mut(&response.type_url).into_iter().flatten() {
@@ -95,14 +95,15 @@ impl Authority {
             match response.outcomes.get(name) {
                 Some(Outcome::Valid(cached)) => {
                     if fault == Some(FaultKind::DoesNotExist) && entry.cached.is_some() {
-                        throttled!(log, info, ?name, "a resource whose deletion was ignored has returned");
+                        notices.push(Notice::DeletedHasReturned { name: name.clone() });
                     }
                     (entry.cached, entry.fault) = (Some(cached.clone()), None);
                     entry.rejected = None;
                 }
                 Some(Outcome::Invalid(error, rejected)) => {
                     entry.rejected.clone_from(rejected);
-                    let error = error.about(format_args!("version {version:?} from {uri} is invalid"));
+                    let error =
+                        error.about(format_args!("version {version:?} from {uri} is invalid")).rejecting(version);
                     entry.fail(FaultKind::Nacked, error, version, rules.evict_all);
                 }
                 Some(Outcome::Reported(code, message)) => {
@@ -113,7 +114,7 @@ impl Authority {
                     };
                     let error =
                         Error::new(kind, format!("{uri} reports {code:?}: {message}; check its logs for this node"));
-                    throttled!(log, warn, ?name, %error, "the control plane reports an error for a resource");
+                    notices.push(Notice::ErrorReported { name: name.clone(), error: error.clone() });
                     let evict = kind != ErrorKind::Unavailable
                         && if is_complete { rules.evict_deleted } else { rules.evict_all };
                     entry.fail(FaultKind::ReceivedError, error, version, evict);
@@ -126,7 +127,7 @@ impl Authority {
                 {
                     let cause = format!("{uri} deleted it; check what the control plane has for this node");
                     if !rules.evict_deleted {
-                        throttled!(log, warn, ?name, control_plane = ?uri, "ignoring the deletion of a resource");
+                        notices.push(Notice::DeletionIgnored { uri: uri.clone(), name: name.clone() });
                     }
                     entry.fail(
                         FaultKind::DoesNotExist,

@@ -51,6 +51,8 @@ pub(super) struct Rejected {
 
 /// The earlier verdicts that can save validating a resource.
 pub(super) struct Known {
+    /// As it was asked for.
+    pub(super) name: String,
     pub(super) cached: Option<Cached>,
     pub(super) rejected: Option<Rejected>,
 }
@@ -71,8 +73,8 @@ impl Entry {
         self.cached.is_none() && self.fault.is_none()
     }
 
-    pub(super) fn known(&self) -> Known {
-        Known { cached: self.cached.clone(), rejected: self.rejected.clone() }
+    pub(super) fn known(&self, name: &str) -> Known {
+        Known { name: name.to_owned(), cached: self.cached.clone(), rejected: self.rejected.clone() }
     }
 
     pub(super) fn is_watched(&self) -> bool {

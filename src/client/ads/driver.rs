@@ -3,9 +3,11 @@
 //! The tasks have a thread and a runtime of their own. A client is shared by the whole process, so
 //! it must not stop with one of the application's runtimes, or wait behind its work.
 
+use std::cell::OnceCell;
 use std::convert::Infallible;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc, oneshot};
@@ -18,10 +20,12 @@ use super::cache::Sink;
 use super::link::Ending;
 use super::machine::{Machine, Session, WatchId};
 use super::response::Response;
-use super::transport::{Channel, Transport};
-use crate::bootstrap::Node;
+use super::stream::Channel;
+use super::transport::Transport;
+use crate::bootstrap::{Node, unescaped};
 use crate::resource::pb;
 use crate::resource::pb::discovery::DiscoveryRequest;
+use crate::throttle::Throttle;
 use crate::{Error, ErrorKind, Limit, Validator, retry};
 
 pub(super) struct Shared {
@@ -32,6 +36,7 @@ pub(super) struct Shared {
     transports: Vec<Transport>,
     state: Mutex<State>,
     changed: Notify,
+    log: Throttle,
     runtime: Handle,
     /// Dropping it ends the thread.
     _running: oneshot::Sender<()>,
@@ -57,8 +62,7 @@ impl Shared {
     pub(super) fn new(options: AdsClientBuilder) -> Result<Self, Error> {
         let validator = options.validator.clone().bootstrap(&options.bootstrap).build();
         let machine = Machine::new(&options.bootstrap, options.keep_deleted);
-        let transports =
-            machine.links.iter().map(|link| Transport::new(&link.config, &validator, &options.google_tokens));
+        let transports = machine.links.iter().map(|link| Transport::new(&link.config, &validator, &options));
         let transports: Vec<_> = transports.collect::<Result<_, _>>()?;
         let (runtime, _running) =
             start_runtime().map_err(|e| Error::new(ErrorKind::Socket, format!("cannot start the xDS client: {e}")))?;
@@ -70,6 +74,7 @@ impl Shared {
             transports,
             state,
             changed: Notify::new(),
+            log: Throttle::default(),
             runtime,
             _running,
         })
@@ -96,7 +101,8 @@ impl Shared {
 
     /// Feeds the machine an event, then starts and stops tasks to match the sessions it wants.
     fn update<T>(self: &Arc<Self>, event: impl FnOnce(&mut Machine, Instant) -> T) -> T {
-        let State { machine, tasks, subscribers } = &mut *self.state.lock();
+        let mut state = self.state.lock();
+        let State { machine, tasks, subscribers } = &mut *state;
         // The caller may be in a runtime whose clock is paused.
         let result = event(machine, std::time::Instant::now().into());
         for (wanted, task) in machine.sessions().zip(tasks) {
@@ -110,15 +116,26 @@ impl Shared {
         if *subscribers == 0 {
             self.changed.notify_waiters();
         }
+        let notices = std::mem::take(&mut machine.notices);
+        drop(state);
+        for notice in notices {
+            notice.log(&self.log);
+        }
         result
     }
 
     // Boxed because it is recursive: `update` spawns it, and it calls `update`.
     fn run(self: Arc<Self>, session: Session) -> std::pin::Pin<Box<dyn Future<Output = ()> + Send>> {
         Box::pin(async move {
+            // An address that connects and then serves nothing must not be the first choice for ever.
+            let mut skipped_addresses = 0;
             loop {
-                let Err(ending) = self.stream(session).await;
-                match self.update(|machine, now| machine.handle_disconnected(session, &ending, now)) {
+                let Err(ending) = self.stream(session, skipped_addresses).await;
+                let next_attempt = self.update(|machine, now| machine.handle_disconnected(session, &ending, now));
+                if self.read(|machine| machine.links[session.link].outage.is_some()) {
+                    skipped_addresses += 1;
+                }
+                match next_attempt {
                     Some(next_attempt) => tokio::time::sleep_until(next_attempt).await,
                     None => return,
                 }
@@ -127,8 +144,8 @@ impl Shared {
     }
 
     /// One stream, from connecting until it fails.
-    async fn stream(self: &Arc<Self>, session: Session) -> Result<Infallible, Ending> {
-        let channel = self.transports[session.link].connect().await.map_err(Ending::Lost)?;
+    async fn stream(self: &Arc<Self>, session: Session, skipped_addresses: usize) -> Result<Infallible, Ending> {
+        let channel = self.transports[session.link].connect(skipped_addresses).await.map_err(Ending::Lost)?;
         self.update(|machine, now| machine.handle_connected(session, now));
         // Requests are made only when there is room, so none can queue up or go stale.
         let (requests, outgoing) = mpsc::channel(1);
@@ -170,16 +187,27 @@ impl Shared {
             channel.open(ReceiverStream::new(outgoing), self.validator.budget(Limit::MessageBytes)).await?;
         loop {
             let (bytes, shared) = (responses.next().await?, self.clone());
-            let validating = tokio::task::spawn_blocking(move || {
-                let lookup =
-                    |type_url: &str, name: &str| shared.read(|machine| machine.lookup(session, type_url, name));
-                Response::validate(&bytes, &shared.validator, lookup)
-            });
+            let validating = tokio::task::spawn_blocking(move || shared.validate(session, &bytes));
             let response = validating.await.map_err(|panic| Ending::Refused(panic.to_string()))?;
             let response = response
                 .map_err(|error| Ending::Refused(format!("it sent a response that cannot be read: {error}")))?;
             self.update(|machine, now| machine.handle_response(session, response, now));
         }
+    }
+
+    /// Takes the lock only for each look at the cache.
+    fn validate(&self, session: Session, bytes: &Bytes) -> Result<Response, Error> {
+        let lookup = |type_url: &str, name: &str| self.read(|machine| machine.lookup(session, type_url, name));
+        // A control plane that parses a name as a URI may write it back with other escapes.
+        let spellings = OnceCell::new();
+        let lookup_respelt = |type_url: &str, name: &str| {
+            let key = unescaped(name)?;
+            let spellings = spellings.get_or_init(|| self.read(|machine| machine.spellings(type_url)));
+            lookup(type_url, spellings.get(&key)?)
+        };
+        Response::validate(bytes, &self.validator, |type_url, name| {
+            lookup(type_url, name).or_else(|| lookup_respelt(type_url, name))
+        })
     }
 
     async fn run_timers(&self, session: Session) -> Infallible {

@@ -20,6 +20,8 @@ const SETTLED_REFUSAL: Duration = Duration::from_secs(120);
 const PAUSE_PER_NAME: Duration = Duration::from_micros(20);
 /// A list this short is sent again at once.
 const FEW_NAMES: usize = 100;
+/// This many short streams in a row are no restart of the control plane.
+const SUSPICIOUS_SHORT_STREAMS: u32 = 4;
 
 pub(super) struct Link {
     pub(super) config: ServerConfig,
@@ -31,6 +33,10 @@ pub(super) struct Link {
     /// The last accepted version of each type. It outlives the stream.
     pub(super) versions: HashMap<String, String>,
     pub(super) counts: Counts,
+    /// Whether it has sent what Istio makes for an Envoy sidecar.
+    pub(super) takes_us_for_sidecar: bool,
+    /// How many streams in a row have been answered, and then ended before they settled.
+    short_streams: u32,
     reconnect: Backoff,
     /// Spaces out streams that get a response and then end, as when two clients evict each other.
     reopen: Backoff,
@@ -49,6 +55,8 @@ pub(super) struct Counts {
 /// Why a stream is over, or never began.
 pub(super) enum Ending {
     Lost(String),
+    /// The control plane objects to the node or to its credentials.
+    Unwelcome(String),
     /// We gave up on a response. However healthy the stream was, an update has been missed.
     Refused(String),
 }
@@ -70,6 +78,8 @@ pub(super) struct Subscription {
     pub(super) next_timer: Option<Instant>,
     /// A change of names waits until then.
     rests_until: Option<Instant>,
+    /// Whether the names have changed since the last request that was not a NACK.
+    has_new_names: bool,
     nonce: String,
     unsent_nack: Option<String>,
     last_nack: Option<String>,
@@ -85,6 +95,8 @@ impl Link {
             outage: None,
             versions: HashMap::default(),
             counts: Counts::default(),
+            takes_us_for_sidecar: false,
+            short_streams: 0,
             reconnect: Backoff::grpc(),
             refusals: Backoff::grpc(),
             reopen: Backoff::doubling(Duration::from_millis(50), Duration::from_secs(5)),
@@ -106,6 +118,7 @@ impl Link {
     pub(super) fn resubscribe(&mut self, type_url: &str, now: Instant) {
         if let Some(stream) = &mut self.stream {
             let subscription = stream.types.entry(type_url.into()).or_insert_with(Subscription::new);
+            subscription.has_new_names = true;
             subscription.send_by(subscription.rests_until.unwrap_or(now).max(now));
         }
     }
@@ -116,9 +129,12 @@ impl Link {
         }
         self.reconnect.reset();
         self.counts.connected = true;
-        if self.outage.take().is_some() {
-            tracing::info!(control_plane = ?self.config.uri, "the control plane is reachable again");
-        }
+        self.outage = None;
+    }
+
+    /// True once for each run of short streams, when it has grown too long for chance.
+    pub(super) fn has_begun_to_flap(&self) -> bool {
+        self.short_streams == SUSPICIOUS_SHORT_STREAMS
     }
 
     /// Says how long to wait before the next stream. A57: only a stream with no response is a failure.
@@ -128,22 +144,30 @@ impl Link {
         if age >= SETTLED_REFUSAL {
             self.refusals.reset();
         }
-        if stream.is_some_and(|stream| stream.answered) && matches!(ending, Ending::Lost(_)) {
+        if stream.is_some_and(|stream| stream.answered) && !matches!(ending, Ending::Refused(_)) {
+            self.short_streams = self.short_streams.saturating_add(1);
             if age >= SETTLED_STREAM {
+                self.short_streams = 0;
                 self.reopen.reset();
             }
             return self.reopen.next_delay();
         }
+        self.short_streams = 0;
         let advice = "check server_uri and the credentials in the bootstrap, and that the control plane is running";
         let error = match ending {
             Ending::Lost(cause) => format!("no stream to {}: {cause}; {advice}", self.config.uri),
+            Ending::Unwelcome(cause) => {
+                let advice =
+                    "check the node's id and metadata in the bootstrap, and that its credentials belong to that node";
+                format!("{} refused this node: {cause}; {advice}", self.config.uri)
+            }
             Ending::Refused(cause) => format!("gave up on the stream to {}: {cause}", self.config.uri),
         };
         let error = Error::new(ErrorKind::Unavailable, error);
         self.counts.failures += u64::from(self.outage.replace(error).is_none());
         self.counts.connected = false;
         match ending {
-            Ending::Lost(_) => self.reconnect.next_delay(),
+            Ending::Lost(_) | Ending::Unwelcome(_) => self.reconnect.next_delay(),
             Ending::Refused(_) => self.refusals.next_delay(),
         }
     }
@@ -157,6 +181,7 @@ impl Subscription {
             timers: HashMap::default(),
             next_timer: None,
             rests_until: None,
+            has_new_names: false,
             nonce: String::new(),
             unsent_nack: None,
             last_nack: None,
@@ -192,6 +217,12 @@ impl Subscription {
     ) -> pb::discovery::DiscoveryRequest {
         self.was_sent = true;
         self.rests_until = (names.len() > FEW_NAMES).then(|| now + PAUSE_PER_NAME.mul_f64(names.len() as f64));
+        match self.unsent_nack {
+            // istiod reads no names from a NACK, so the same request follows without the error.
+            Some(_) if self.has_new_names => self.send_by(now),
+            Some(_) => {}
+            None => self.has_new_names = false,
+        }
         let code = tonic::Code::InvalidArgument as i32;
         pb::discovery::DiscoveryRequest {
             type_url: type_url.into(),

@@ -10,14 +10,17 @@ use tokio::time::Instant;
 use super::authority::{Authority, DataErrors};
 use super::cache::{Entry, FaultKind, Known, Sink};
 use super::link::{Ending, Link};
+use super::notice::{GENERATOR_ADVICE, Notice};
 use super::response::{Outcome, Response};
-use crate::bootstrap::{ServerConfig, authority_of, canonical_name};
+use crate::bootstrap::{ServerConfig, authority_of, canonical_name, unescaped};
 use crate::resource::pb;
-use crate::throttle::{Throttle, throttled};
 use crate::{Bootstrap, Error, ErrorKind};
 
 const DOES_NOT_EXIST_AFTER: Duration = Duration::from_secs(15);
 const TIMEOUT_AFTER: Duration = Duration::from_secs(30);
+
+const MISSING_ADVICE: &str = "check that it has a resource of this name for this node; \
+    Istio has a Listener only if a Service selects the pod and targets the port";
 
 pub(super) struct Machine {
     pub(super) links: Vec<Link>,
@@ -25,7 +28,8 @@ pub(super) struct Machine {
     pub(super) authorities: BTreeMap<Option<String>, Authority>,
     keep_deleted: bool,
     last_id: u64,
-    log: Throttle,
+    /// To be taken out and logged after each event.
+    pub(super) notices: Vec<Notice>,
 }
 
 /// A period in which one control plane is needed. Events from an earlier one are ignored.
@@ -57,7 +61,7 @@ impl Machine {
             (name, Authority { links, depth: 0, watches: 0, entries: BTreeMap::new() })
         });
         let authorities = authorities.collect();
-        Self { links, authorities, keep_deleted, last_id: 0, log: Throttle::default() }
+        Self { links, authorities, keep_deleted, last_id: 0, notices: Vec::new() }
     }
 
     pub(super) fn handle_watch(
@@ -82,7 +86,7 @@ impl Machine {
         }
         let watch = WatchId { type_url: type_url.into(), name, id: self.last_id };
         // First, so that the watcher hears of no outage while there is a server to fall back to.
-        if authority.fall_back(&mut self.links, now) {
+        if authority.fall_back(&mut self.links, &mut self.notices, now) {
             authority.publish(&self.links);
         } else if let Some((_, sink)) = authority.entries[type_url][&watch.name].sinks.last() {
             sink(authority.entries[type_url][&watch.name].state(authority.outage(&self.links)));
@@ -124,19 +128,20 @@ impl Machine {
     pub(super) fn handle_disconnected(&mut self, session: Session, ending: &Ending, now: Instant) -> Option<Instant> {
         let link = live(&mut self.links, session)?;
         let uri = link.config.uri.clone();
-        let (Ending::Lost(cause) | Ending::Refused(cause)) = ending;
+        let (Ending::Lost(cause) | Ending::Unwelcome(cause) | Ending::Refused(cause)) = ending;
         let (before, cause) = (link.outage.clone(), crate::text::one_line(cause));
         let delay = link.close(ending, now);
-        match &link.outage {
-            None => throttled!(self.log, info, control_plane = ?uri, %cause, "the ADS stream ended; reopening it"),
-            Some(error) if link.outage != before => {
-                throttled!(self.log, warn, %error, "the control plane is unreachable")
-            }
-            Some(_) => {}
-        }
         let changed = link.outage != before;
+        let notice = match link.outage.clone() {
+            None if link.has_begun_to_flap() => Some(Notice::StreamsKeepEnding { uri, cause }),
+            None => Some(Notice::StreamEnded { uri, cause }),
+            Some(_) if !changed => None,
+            Some(error) if matches!(ending, Ending::Unwelcome(_)) => Some(Notice::NodeRefused(error)),
+            Some(error) => Some(Notice::Unreachable(error)),
+        };
+        self.notices.extend(notice);
         for authority in self.authorities.values_mut().filter(|authority| authority.uses(session.link)) {
-            if authority.fall_back(&mut self.links, now) || changed {
+            if authority.fall_back(&mut self.links, &mut self.notices, now) || changed {
                 authority.publish(&self.links);
             }
         }
@@ -148,13 +153,20 @@ impl Machine {
         let Some(link) = live(&mut self.links, session) else { return };
         let recovered = link.outage.is_some();
         link.heard_response();
+        if recovered {
+            self.notices.push(Notice::Reachable { uri: link.config.uri.clone() });
+        }
+        if response.is_for_sidecar && !link.takes_us_for_sidecar {
+            link.takes_us_for_sidecar = true;
+            self.notices.push(Notice::TakenForSidecar { uri: link.config.uri.clone() });
+        }
         let was_asked_for = self.reply(session.link, &response, now);
         for authority in self.authorities.values_mut().filter(|authority| authority.uses(session.link)) {
             let outage_before = authority.outage(&self.links).is_some();
             if was_asked_for {
                 authority.return_to(session.link, &mut self.links, now);
                 let rules = DataErrors::new(&self.links[session.link].config, self.keep_deleted);
-                authority.apply(&response, &rules, &self.log);
+                authority.apply(&response, &rules, &mut self.notices);
             }
             if recovered || outage_before {
                 authority.publish(&self.links);
@@ -174,8 +186,8 @@ impl Machine {
             None => _ = link.versions.insert(response.type_url.clone(), version.clone()),
             Some(_) if repeats => {}
             Some(reason) => {
-                let (control_plane, version) = (&link.config.uri, crate::text::one_line(version));
-                throttled!(self.log, warn, ?control_plane, %version, %reason, "rejected an update from the control plane");
+                let version = crate::text::one_line(version);
+                self.notices.push(Notice::Rejected { uri: link.config.uri.clone(), version, reason });
             }
         }
         let (valid, invalid) = link.counts.updates.entry(response.type_url.clone()).or_default();
@@ -189,6 +201,7 @@ impl Machine {
     pub(super) fn handle_timers(&mut self, session: Session, now: Instant) -> Option<Instant> {
         let link = live(&mut self.links, session)?;
         let (uri, is_transient) = (link.config.uri.clone(), link.config.features.timer_is_transient);
+        let advice = if link.takes_us_for_sidecar { GENERATOR_ADVICE } else { MISSING_ADVICE };
         let (mut expired, mut next) = (Vec::new(), None::<Instant>);
         for (type_url, subscription) in &mut link.stream.as_mut()?.types {
             // This runs after every event, so the timers are searched only when one is due.
@@ -209,8 +222,6 @@ impl Machine {
                 true => (FaultKind::Timeout, ErrorKind::Unavailable, TIMEOUT_AFTER),
                 false => (FaultKind::DoesNotExist, ErrorKind::NotFound, DOES_NOT_EXIST_AFTER),
             };
-            let advice = "check that it has a resource of this name for this node; \
-                          Istio has a Listener only if a Service selects the pod and targets the port";
             entry.fail(fault, Error::new(kind, format!("{uri} did not send it within {wait:?}; {advice}")), "", false);
             entry.publish(outage);
         }
@@ -259,7 +270,14 @@ impl Machine {
     /// `None` if nobody asked this control plane for the resource, and otherwise what is known of it.
     pub(super) fn lookup(&self, session: Session, type_url: &str, name: &str) -> Option<Known> {
         let authority = self.authorities.get(&authority_of(name)).filter(|authority| authority.uses(session.link))?;
-        Some(authority.entries.get(type_url)?.get(name)?.known())
+        Some(authority.entries.get(type_url)?.get(name)?.known(name))
+    }
+
+    /// The `xdstp:` names of a type as they were asked for, by their [`unescaped`] form.
+    pub(super) fn spellings(&self, type_url: &str) -> BTreeMap<Vec<u8>, String> {
+        let entries = self.authorities.values().filter_map(|authority| authority.entries.get(type_url));
+        let names = entries.flat_map(BTreeMap::keys);
+        names.filter_map(|name| Some((unescaped(name)?, name.clone()))).collect()
     }
 
     /// Every watched resource: its authority, type URL, name and state.

@@ -3,13 +3,16 @@
 mod authority;
 mod cache;
 mod csds;
+mod dial;
 mod driver;
 mod link;
 mod machine;
+mod notice;
 mod response;
 #[cfg(test)]
 pub(crate) mod simulated;
 mod stats;
+mod stream;
 #[cfg(test)]
 mod tests;
 mod token;
@@ -18,6 +21,7 @@ mod transport;
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -26,6 +30,8 @@ pub(crate) use self::csds::Csds;
 use self::driver::Shared;
 pub use self::stats::{ClientStats, ControlPlaneStats, ResourceCount};
 use self::token::TokenSource;
+use self::transport::Keepalive;
+use crate::ErrorKind;
 use crate::{
     Bootstrap, Error, Listener, Resource, RouteConfiguration, Validator, ValidatorBuilder, Watch, WatchSender,
     WatchState, XdsClient,
@@ -64,6 +70,8 @@ impl AdsClient {
             keep_deleted: std::env::var(A88_VARIABLE).is_ok_and(|value| value.eq_ignore_ascii_case("true")),
             namer: None,
             google_tokens: None,
+            // gRPC servers punish more frequent PINGs by default.
+            keepalive: Keepalive { interval: Duration::from_secs(300), timeout: Duration::from_secs(20) },
         }
     }
 
@@ -151,6 +159,7 @@ pub struct AdsClientBuilder {
     keep_deleted: bool,
     namer: Option<Box<dyn Fn(SocketAddr) -> String + Send + Sync>>,
     google_tokens: Option<Arc<TokenSource>>,
+    keepalive: Keepalive,
 }
 
 impl AdsClientBuilder {
@@ -173,6 +182,18 @@ impl AdsClientBuilder {
         self
     }
 
+    /// Sends a PING after `interval` of silence, and reconnects if it is not answered within
+    /// `timeout`. Default: 5 minutes and 20 seconds.
+    ///
+    /// A gRPC server closes a connection that pings more often than it allows. That is every
+    /// 5 minutes unless it is set otherwise; istiod allows every 15 seconds.
+    pub fn keepalive(mut self, interval: Duration, timeout: Duration) -> Self {
+        // hyper adds them to the time, which must not overflow.
+        let longest = Duration::from_secs(365 * 24 * 3600);
+        self.keepalive = Keepalive { interval: interval.min(longest), timeout: timeout.min(longest) };
+        self
+    }
+
     /// Supplies the OAuth2 access token for each stream that uses `google_default` credentials, in
     /// place of Application Default Credentials.
     #[cfg(feature = "google-default")]
@@ -186,6 +207,9 @@ impl AdsClientBuilder {
 
     /// Builds it, without connecting. Fails if it needs TLS and there is no cryptography provider.
     pub fn build(self) -> Result<AdsClient, Error> {
+        if self.keepalive.interval.is_zero() || self.keepalive.timeout.is_zero() {
+            return Err(Error::new(ErrorKind::Usage, "the keepalive interval and timeout must be above zero"));
+        }
         Shared::new(self).map(|shared| AdsClient(Arc::new(shared)))
     }
 }

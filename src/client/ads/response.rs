@@ -17,6 +17,8 @@ const MIN_SLICE_BYTES: usize = 1 << 20;
 /// How long a rejection stands for the same bytes. Not for ever: the application's checks may change
 /// their minds, and other resources may make room for its regexes.
 const REJECTION_LIFETIME: Duration = Duration::from_secs(60);
+/// The inbound Listener that Istio makes for an Envoy sidecar.
+const SIDECAR_LISTENER: &str = "virtualInbound";
 
 pub(super) struct Response {
     pub(super) type_url: String,
@@ -26,6 +28,8 @@ pub(super) struct Response {
     pub(super) outcomes: BTreeMap<String, Outcome>,
     /// What is wrong with the entries that have no usable name.
     pub(super) nameless: Vec<String>,
+    /// Whether it has an Istio sidecar's Listener, and none that was asked for.
+    pub(super) is_for_sidecar: bool,
 }
 
 pub(super) enum Outcome {
@@ -47,8 +51,11 @@ impl Response {
         let (message, resources) = validator.response(bytes)?;
         let (type_url, version) = (message.type_url, message.version_info);
         let (mut outcomes, mut nameless) = (BTreeMap::new(), Vec::new());
+        let mut has_sidecar_listener = false;
         let mut record = |name: String, outcome: &dyn Fn(Known) -> Outcome| {
+            has_sidecar_listener |= name == SIDECAR_LISTENER;
             let Some(known) = lookup(&type_url, &name) else { return };
+            let name = known.name.clone();
             let outcome = match outcomes.contains_key(&name) {
                 true => Outcome::Invalid(Error::new(ErrorKind::InvalidResource, "it is in the response twice"), None),
                 false => outcome(known),
@@ -76,7 +83,8 @@ impl Response {
                 record(canonical_name(&name), &|_| Outcome::Reported(status.code.into(), status.message.clone()));
             }
         }
-        Ok(Self { type_url, version, nonce: message.nonce, outcomes, nameless })
+        let is_for_sidecar = has_sidecar_listener && outcomes.is_empty();
+        Ok(Self { type_url, version, nonce: message.nonce, outcomes, nameless, is_for_sidecar })
     }
 
     /// The text of the NACK, or `None` for an ACK.

@@ -337,3 +337,24 @@ fn changes_to_a_long_list_of_names_are_gathered() {
     client.advance(0.021);
     assert_eq!(sent(client, 0), ["0"]);
 }
+
+#[test]
+fn repeated_nack_is_not_put_off_and_a_new_name_does_not_travel_only_in_one() {
+    let mut client = client(&[]);
+    let _a = client.watch_listener("a");
+    open(&mut client, 0);
+    let mut nacks = 0;
+    for _ in 0..30 {
+        client.respond(0, LDS, &[invalid("a").into()]);
+        client.advance(0.3);
+        nacks += sent(&mut client, 0).len();
+    }
+    // The pause grows to a second, which spans four pushes.
+    assert!(nacks >= 9, "{nacks}");
+
+    client.respond(0, LDS, &[invalid("a").into()]);
+    let _b = client.watch_listener("b");
+    let requests = client.requests(0);
+    let shapes: Vec<_> = requests.iter().map(|it| (it.resource_names.len(), it.error_detail.is_some())).collect();
+    assert_eq!(shapes, [(2, true), (2, false)]);
+}

@@ -1,238 +1,223 @@
-//! A gRPC stream to a control plane, on a connection of its own.
+//! Opens a live HTTP/2 connection to a control plane.
 
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use bytes::{Buf, Bytes};
-use http::uri::{Authority, PathAndQuery, Scheme};
+use http::uri::Scheme;
 use http::{HeaderValue, Uri};
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use rustls::ClientConfig;
 use rustls::crypto::CryptoProvider;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncRead, ReadBuf};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
-use tokio_stream::Stream;
-use tonic::codec::{Codec, DecodeBuf, Decoder};
-use tonic::{Code, Status};
+use tokio::time::{Instant, timeout_at};
+use tokio_rustls::TlsConnector;
 
-use super::link::Ending;
-use super::token::{TokenSource, Tokens};
+use super::AdsClientBuilder;
+use super::dial::{self, Io, Proxies, Route};
+use super::stream::Channel;
+use super::token::Tokens;
 use crate::bootstrap::{ChannelCredentials, ServerConfig, Target};
 use crate::error::{BoxError, with_sources};
-use crate::limits::Budget;
-use crate::resource::pb::discovery::DiscoveryRequest;
 use crate::tls::{self, FileWatcher};
 use crate::{Error, Limit, Validator};
 
-const METHOD: &str = "/envoy.service.discovery.v3.AggregatedDiscoveryService/StreamAggregatedResources";
 /// gRPC's minimum connect timeout.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
-/// gRPC servers punish more frequent PINGs by default.
-const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(300);
-const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(20);
+/// RFC 8305: how long one address is tried before the next joins in.
+const HEAD_START: Duration = Duration::from_millis(250);
 
-trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+const FRAME_HEADER_BYTES: usize = 9;
+const SETTINGS_FRAME: u8 = 4;
+
+/// When to send a PING on a quiet connection, and how long to wait for its answer.
+#[derive(Clone, Copy)]
+pub(super) struct Keepalive {
+    pub(super) interval: Duration,
+    pub(super) timeout: Duration,
+}
 
 pub(super) struct Transport {
     target: Target,
+    proxies: Proxies,
     /// `None` for plaintext.
-    tls: Option<(Option<FileWatcher>, Arc<CryptoProvider>)>,
+    tls: Option<Tls>,
     tokens: Tokens,
+    keepalive: Keepalive,
+}
+
+struct Tls {
+    files: Option<FileWatcher>,
+    crypto: Arc<CryptoProvider>,
+}
+
+/// What the attempts at each of a target's addresses have in common.
+#[derive(Clone)]
+struct Attempt {
+    tls: Option<Arc<ClientConfig>>,
+    authorization: Vec<HeaderValue>,
+    keepalive: Keepalive,
+    deadline: Instant,
 }
 
 impl Transport {
-    pub(super) fn new(
-        server: &ServerConfig,
-        validator: &Validator,
-        google: &Option<Arc<TokenSource>>,
-    ) -> Result<Self, Error> {
+    pub(super) fn new(server: &ServerConfig, validator: &Validator, options: &AdsClientBuilder) -> Result<Self, Error> {
         let file_size = validator.budget(Limit::FileBytes);
         let tls = match &server.credentials {
             ChannelCredentials::Insecure => None,
             ChannelCredentials::Tls(files) => {
                 let crypto = validator.crypto()?;
-                Some((files.clone().map(|files| FileWatcher::new(files, crypto.clone(), file_size)), crypto))
+                let files = files.clone().map(|files| FileWatcher::new(files, crypto.clone(), file_size));
+                Some(Tls { files, crypto })
             }
             #[cfg(feature = "google-default")]
-            ChannelCredentials::GoogleDefault => Some((None, validator.crypto()?)),
+            ChannelCredentials::GoogleDefault => Some(Tls { files: None, crypto: validator.crypto()? }),
         };
-        Ok(Self { target: server.target.clone(), tls, tokens: Tokens::new(server, google, file_size) })
+        Ok(Self {
+            target: server.target.clone(),
+            proxies: Proxies::from_env(),
+            tls,
+            tokens: Tokens::new(server, &options.google_tokens, file_size),
+            keepalive: options.keepalive,
+        })
     }
 
-    /// Returns once the server has spoken, which makes the connection a live one (A57).
-    pub(super) async fn connect(&self) -> Result<Channel, String> {
-        let mut stage = "";
-        match tokio::time::timeout(CONNECT_TIMEOUT, self.handshake(&mut stage)).await {
-            Ok(connected) => connected.map_err(|error| format!("{stage}: {}", with_sources(&*error))),
-            Err(_) => Err(format!("{stage}: not done within {CONNECT_TIMEOUT:?}")),
-        }
-    }
-
-    async fn handshake(&self, stage: &mut &'static str) -> Result<Channel, BoxError> {
-        *stage = "getting a token";
-        let authorization = self.tokens.headers().await?;
-        *stage = "reading the files of channel_creds";
+    /// Returns once a server has sent its SETTINGS, which makes the connection a live one (A57).
+    ///
+    /// The first `skipped` addresses are tried last.
+    pub(super) async fn connect(&self, skipped: usize) -> Result<Channel, String> {
+        let deadline = Instant::now() + CONNECT_TIMEOUT;
+        let authorization = step("getting a token", deadline, self.tokens.headers()).await?;
         let tls = match &self.tls {
-            Some((files, crypto)) => Some(tls::client_config(files.as_ref(), crypto.clone()).await?),
+            Some(Tls { files, crypto }) => {
+                let reading = tls::client_config(files.as_ref(), crypto.clone());
+                Some(Arc::new(step("reading the files of channel_creds", deadline, reading).await?))
+            }
             None => None,
         };
+        let mut routes = step("connecting", deadline, dial::routes(&self.target, &self.proxies)).await?;
+        let first = skipped.checked_rem(routes.len()).unwrap_or(0);
+        routes.rotate_left(first);
+        Attempt { tls, authorization, keepalive: self.keepalive, deadline }.race(routes).await
+    }
+}
 
-        *stage = "connecting";
-        let (mut io, host, authority): (Box<dyn Io>, _, _) = match &self.target {
-            Target::Tcp { host, port, authority } => {
-                let stream = connect_to_any(host, *port).await?;
-                stream.set_nodelay(true)?;
-                (Box::new(stream), host.as_str(), authority.clone())
+impl Attempt {
+    /// Whole handshakes race, so an address that accepts and then fails or stalls hides no other.
+    async fn race(self, routes: Vec<Route>) -> Result<Channel, String> {
+        let mut waiting = routes.into_iter().peekable();
+        let mut running = JoinSet::new();
+        let mut failures = Vec::new();
+        loop {
+            running.extend(waiting.next().map(|route| self.clone().open(route)));
+            let finished = tokio::select! {
+                finished = running.join_next() => finished,
+                () = tokio::time::sleep(HEAD_START), if waiting.peek().is_some() => continue,
+            };
+            match finished {
+                Some(Ok(Ok(channel))) => return Ok(channel),
+                Some(Ok(Err(failure))) => failures.push(failure),
+                Some(Err(panic)) => failures.push(panic.to_string()),
+                None => break,
             }
-            Target::Unix(path) => (
-                Box::new(tokio::net::UnixStream::connect(path).await?),
-                "localhost",
-                Authority::from_static("localhost"),
-            ),
-        };
-        let scheme = if tls.is_some() { Scheme::HTTPS } else { Scheme::HTTP };
-        if let Some(config) = tls {
-            *stage = "TLS handshake";
-            let connector = tokio_rustls::TlsConnector::from(Arc::new(config));
-            io = Box::new(connector.connect(host.to_owned().try_into()?, io).await?);
         }
+        // Sorted, so that the same outage is not reported as a new one.
+        failures.sort();
+        failures.dedup();
+        Err(failures.join("; "))
+    }
 
-        *stage = "HTTP/2 handshake";
-        let (first_read, heard) = oneshot::channel();
+    async fn open(self, route: Route) -> Result<Channel, String> {
+        let mut io = step(route.stage(), self.deadline, route.connect()).await?;
+        if let Some(config) = &self.tls {
+            let (name, _) = route.names();
+            io = step("TLS handshake", self.deadline, secure(io, name, config.clone())).await?;
+        }
+        step("HTTP/2 handshake", self.deadline, self.speak_http2(io, &route)).await
+    }
+
+    async fn speak_http2(self, io: Box<dyn Io>, route: &Route) -> Result<Channel, BoxError> {
+        let (outcome, heard) = oneshot::channel();
+        let io = Greeting { io, header: Vec::new(), seen: 0, outcome: Some(outcome) };
         let (sender, connection) = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
-            .keep_alive_interval(KEEPALIVE_INTERVAL)
-            .keep_alive_timeout(KEEPALIVE_TIMEOUT)
-            .handshake(TokioIo::new(FirstRead { io, outcome: Some(first_read) }))
+            .keep_alive_interval(self.keepalive.interval)
+            .keep_alive_timeout(self.keepalive.timeout)
+            .handshake(TokioIo::new(io))
             .await?;
         let mut task = JoinSet::new();
         task.spawn(async move { _ = connection.await });
         heard.await.unwrap_or_else(|_| Err("the connection was closed".into()))?;
+
+        let scheme = if self.tls.is_some() { Scheme::HTTPS } else { Scheme::HTTP };
+        let (_, authority) = route.names();
         let origin = Uri::builder().scheme(scheme).authority(authority).path_and_query("/").build()?;
-        Ok(Channel { sender, origin, authorization, task })
+        Ok(Channel { sender, origin, authorization: self.authorization, task })
     }
 }
 
-/// Staggers the attempts as RFC 8305 does, so that an address which drops packets hides no other.
-async fn connect_to_any(host: &str, port: u16) -> io::Result<TcpStream> {
-    const HEAD_START: Duration = Duration::from_millis(250);
-    let (mut addresses, mut attempts) = (tokio::net::lookup_host((host, port)).await?.peekable(), JoinSet::new());
-    let mut failure = io::Error::other("the name has no address");
-    loop {
-        attempts.extend(addresses.next().map(TcpStream::connect));
-        tokio::select! {
-            attempt = attempts.join_next() => match attempt {
-                Some(connected) => match connected? {
-                    Ok(stream) => return Ok(stream),
-                    Err(error) => failure = error,
-                },
-                None => return Err(failure),
-            },
-            () = tokio::time::sleep(HEAD_START), if addresses.peek().is_some() => {}
-        }
+async fn secure(io: Box<dyn Io>, name: &str, config: Arc<ClientConfig>) -> Result<Box<dyn Io>, BoxError> {
+    let handshake = TlsConnector::from(config).connect(name.to_owned().try_into()?, io);
+    Ok(Box::new(handshake.await.map_err(tls::explained)?))
+}
+
+/// Runs one stage of connecting, and names it if it fails.
+async fn step<T, E: Into<BoxError>>(
+    stage: &str,
+    deadline: Instant,
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T, String> {
+    match timeout_at(deadline, work).await {
+        Ok(done) => done.map_err(|error| format!("{stage}: {}", with_sources(&*error.into()))),
+        Err(_) => Err(format!("{stage}: not done within {CONNECT_TIMEOUT:?}")),
     }
 }
 
-pub(super) struct Channel {
-    sender: http2::SendRequest<tonic::body::Body>,
-    origin: Uri,
-    authorization: Vec<HeaderValue>,
-    /// Dropping it closes the connection.
-    task: JoinSet<()>,
-}
-
-impl Channel {
-    pub(super) async fn open(
-        self,
-        requests: impl Stream<Item = DiscoveryRequest> + Send + 'static,
-        size: Budget,
-    ) -> Result<Responses, Ending> {
-        let Self { mut sender, origin, authorization, task } = self;
-        let service = tower::service_fn(move |mut request: http::Request<_>| {
-            for value in &authorization {
-                request.headers_mut().append(http::header::AUTHORIZATION, value.clone());
-            }
-            sender.send_request(request)
-        });
-        let mut grpc = tonic::client::Grpc::with_origin(service, origin).max_decoding_message_size(size.max());
-        let call = grpc.streaming(tonic::Request::new(requests), PathAndQuery::from_static(METHOD), RawResponses);
-        let stream = call.await.map_err(|status| describe(&status, size))?.into_inner();
-        Ok(Responses { stream, size, _task: task })
-    }
-}
-
-pub(super) struct Responses {
-    stream: tonic::Streaming<Bytes>,
-    size: Budget,
-    _task: JoinSet<()>,
-}
-
-impl Responses {
-    /// The next encoded response, or why there will be none.
-    pub(super) async fn next(&mut self) -> Result<Bytes, Ending> {
-        let message = self.stream.message().await.map_err(|status| describe(&status, self.size))?;
-        message.ok_or_else(|| Ending::Lost("it ended the stream with OK".into()))
-    }
-}
-
-fn describe(status: &Status, size: Budget) -> Ending {
-    match status.code() {
-        // This is how tonic reports the limit that we gave it.
-        Code::OutOfRange if status.message().contains("too large") => {
-            Ending::Refused(format!("it sent {}", size.exceeded()))
-        }
-        code => Ending::Lost(format!("the stream ended with {code:?}: {}", status.message())),
-    }
-}
-
-/// Leaves responses encoded, so that they are decoded off the runtime's workers.
-struct RawResponses;
-
-impl Codec for RawResponses {
-    type Encode = DiscoveryRequest;
-    type Decode = Bytes;
-    type Encoder = tonic_prost::ProstEncoder<DiscoveryRequest>;
-    type Decoder = Self;
-
-    fn encoder(&mut self) -> Self::Encoder {
-        tonic_prost::ProstEncoder::new(Default::default())
-    }
-
-    fn decoder(&mut self) -> Self {
-        Self
-    }
-}
-
-impl Decoder for RawResponses {
-    type Item = Bytes;
-    type Error = Status;
-
-    fn decode(&mut self, message: &mut DecodeBuf<'_>) -> Result<Option<Bytes>, Status> {
-        Ok(Some(message.copy_to_bytes(message.remaining())))
-    }
-}
-
-/// Reports how the first read ends. hyper's handshake does not wait for the server.
-struct FirstRead {
+/// Reports whether the server begins with a whole SETTINGS frame. hyper's handshake does not wait for it.
+struct Greeting {
     io: Box<dyn Io>,
+    header: Vec<u8>,
+    seen: usize,
     outcome: Option<oneshot::Sender<Result<(), String>>>,
 }
 
-impl AsyncRead for FirstRead {
+impl Greeting {
+    /// Takes note of the next bytes. `None` while more are needed.
+    fn judge(&mut self, bytes: &[u8]) -> Option<Result<(), String>> {
+        self.seen += bytes.len();
+        self.header.extend(bytes.iter().take(FRAME_HEADER_BYTES - self.header.len()));
+        let &[high, middle, low, kind, ..] = self.header.as_slice() else { return None };
+        if kind != SETTINGS_FRAME {
+            return Some(Err("the server's first bytes are not HTTP/2; it may speak HTTP/1.1, or expect TLS".into()));
+        }
+        let length = u32::from_be_bytes([0, high, middle, low]) as usize;
+        (self.seen >= FRAME_HEADER_BYTES + length).then_some(Ok(()))
+    }
+}
+
+impl AsyncRead for Greeting {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let before = buf.filled().len();
-        let read = std::task::ready!(Pin::new(&mut self.io).poll_read(cx, buf));
-        if let Some(outcome) = self.outcome.take_if(|_| read.is_err() || buf.filled().len() > before) {
-            let _ = outcome.send(read.as_ref().copied().map_err(ToString::to_string));
+        let read = ready!(Pin::new(&mut self.io).poll_read(cx, buf));
+        if self.outcome.is_none() {
+            return Poll::Ready(read);
+        }
+        let verdict = match &read {
+            Ok(()) => self.judge(&buf.filled()[before..]),
+            Err(error) => Some(Err(error.to_string())),
+        };
+        if let Some(verdict) = verdict
+            && let Some(outcome) = self.outcome.take()
+        {
+            let _ = outcome.send(verdict);
         }
         Poll::Ready(read)
     }
 }
 
-crate::forward::async_write!(FirstRead => io);
+crate::forward::async_write!(Greeting => io);

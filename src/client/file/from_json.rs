@@ -15,19 +15,23 @@ pub(super) fn join(path: &str, field: &str) -> String {
     if path.is_empty() { field.to_owned() } else { format!("{path}.{field}") }
 }
 
-pub(super) fn any(value: &Value, path: &str) -> Result<pb::Any, String> {
+fn any(value: &Value, path: &str) -> Result<pb::Any, String> {
     let object = object(value, path)?;
     let Some(type_url) = object.get("@type").and_then(Value::as_str) else {
-        if object.is_empty() && !path.is_empty() {
+        if object.is_empty() {
             return Ok(pb::Any::default());
         }
         return Err(format!(
-            "{}: it is missing; write the type as in {}",
-            join(path, "@type"),
-            crate::Resource::LISTENER
+            "{}: it is missing; write it as type.googleapis.com/ and the message's full name",
+            join(path, "@type")
         ));
     };
-    let value = match (schema::message(type_url), object.get("@value").and_then(Value::as_str)) {
+    typed(object, type_url, path)
+}
+
+/// Encodes `object` as a message of this type. For an unknown type the encoding is empty.
+pub(super) fn typed(object: &Map<String, Value>, type_url: &str, path: &str) -> Result<pb::Any, String> {
+    let value = match (schema::readable(type_url), object.get("@value").and_then(Value::as_str)) {
         // This is how grpcurl prints a type that it does not know.
         (_, Some(encoded)) => {
             if let Some(key) = object.keys().find(|key| !["@type", "@value", "@error"].contains(&key.as_str())) {
@@ -35,10 +39,10 @@ pub(super) fn any(value: &Value, path: &str) -> Result<pb::Any, String> {
             }
             base64::prelude::BASE64_STANDARD.decode(encoded).map_err(|e| format!("{}: {e}", join(path, "@value")))?
         }
-        (Some(descriptor), _) if !schema::is_well_known(&descriptor) && descriptor.full_name() != schema::ANY => {
+        (Some(descriptor), None) => {
             fields(descriptor, object.iter().filter(|(key, _)| *key != "@type"), path)?.encode_to_vec()
         }
-        _ => Vec::new(),
+        (None, None) => Vec::new(),
     };
     Ok(pb::Any { type_url: type_url.into(), value })
 }
@@ -111,7 +115,7 @@ fn field_value(field: &FieldDescriptor, value: &Value, path: &str) -> Result<Fie
     }
 }
 
-fn object<'a>(value: &'a Value, path: &str) -> Result<&'a Map<String, Value>, String> {
+pub(super) fn object<'a>(value: &'a Value, path: &str) -> Result<&'a Map<String, Value>, String> {
     value
         .as_object()
         .ok_or_else(|| format!("{}: it must be an object", if path.is_empty() { "the top level" } else { path }))

@@ -1,7 +1,9 @@
 //! Resources from files, for a server with no control plane.
 
 mod document;
+pub(crate) mod find;
 mod from_json;
+pub(crate) mod read;
 mod schema;
 #[cfg(feature = "cli")]
 pub(crate) mod to_json;
@@ -9,59 +11,26 @@ pub(crate) mod to_json;
 use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use crate::bootstrap::canonical_name;
 use crate::resource::pb;
-use crate::{
-    Error, ErrorKind, Limit, Listener, Resource, RouteConfiguration, Validator, Watch, WatchSender, XdsClient, text,
-};
+use crate::{Error, ErrorKind, Listener, RouteConfiguration, Validator, Watch, WatchSender, XdsClient};
 
 /// A change is read once the files have stood still for this long, which outlasts an ordinary save.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// Files that failed are read again after this many times what the attempt took, so at 2% of a core.
 const RETRY_SPACING: u32 = 50;
 
-impl Resource {
-    /// Reads resources in proto JSON or YAML: one resource, a list, several YAML documents, a
-    /// `resources:` wrapper or a CSDS dump. Each needs its `@type`.
-    ///
-    /// A misspelt field is an error with its path. An `Any` of an unknown type keeps only its type,
-    /// which is all that validation looks at.
-    pub fn parse(text: &str) -> Result<Vec<Self>, Error> {
-        parse(text, &Validator::default())
-    }
-
-    /// Like [`parse`](Self::parse), from a file in UTF-8, or in UTF-16 with a byte-order mark.
-    pub fn read_file(path: impl AsRef<Path>) -> Result<Vec<Self>, Error> {
-        read_file(path.as_ref(), &Validator::default())
-    }
-}
-
-fn parse(text: &str, validator: &Validator) -> Result<Vec<Resource>, Error> {
-    // At the deepest nesting allowed, the parsers need more than a thread's usual stack.
-    const STACK_BYTES: usize = 32 << 20;
-    let read = || document::resources(text, validator.budget(Limit::YamlNodes));
-    let resources = std::thread::scope(|scope| {
-        let reader =
-            std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, read).map_err(|e| e.to_string())?;
-        reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    });
-    resources.map_err(|cause| Error::new(ErrorKind::File, cause))
-}
-
-fn read_file(path: &Path, validator: &Validator) -> Result<Vec<Resource>, Error> {
-    parse(&text::read_file(path, validator.budget(Limit::FileBytes))?, validator).map_err(|e| e.about(path.display()))
-}
-
 /// An [`XdsClient`] that serves the resources in some files, and reloads them when they change.
 ///
 /// Each socket gets the Listener whose *address* is its own, whatever that Listener's name. A save
-/// that cannot be read, or that has an invalid resource, changes nothing. See [`Resource::parse`]
+/// that cannot be read, or that has an invalid resource, changes nothing. See [`Resource::parse`](crate::Resource::parse)
 /// for the formats. Clones share one thread, which ends with the last of them.
 #[derive(Clone, Debug)]
 pub struct FileClient {
@@ -183,7 +152,7 @@ impl Shared {
     fn load(&self) -> Result<Content, Error> {
         let (mut content, earlier) = (Content::default(), self.state.lock().content.listeners.clone());
         for path in &self.paths {
-            for resource in read_file(path, &self.validator)? {
+            for resource in read::read_file(path, &self.validator)?.resources {
                 let (name, bytes) = (resource.name(), resource.bytes());
                 let mut add = || {
                     resource.check_identity()?;
@@ -192,7 +161,9 @@ impl Shared {
                             let listener = self.validator.next_listener(bytes, earlier.get(name))?;
                             content.listeners.insert(name.into(), listener).is_some()
                         }
-                        pb::ROUTES => content.routes.insert(name.into(), self.validator.routes(bytes)?).is_some(),
+                        pb::ROUTES => {
+                            content.routes.insert(canonical_name(name), self.validator.routes(bytes)?).is_some()
+                        }
                         _ => false,
                     };
                     if is_repeated { Err(Error::new(ErrorKind::InvalidResource, "it is given twice")) } else { Ok(()) }
@@ -229,7 +200,11 @@ impl State {
     }
 
     fn publish_routes(&self, name: &str, sender: &WatchSender<RouteConfiguration>) {
-        let found = self.content.routes.get(name).map(|routes| routes.clone().with_version(&self.version.to_string()));
+        let found = self
+            .content
+            .routes
+            .get(&canonical_name(name))
+            .map(|routes| routes.clone().with_version(&self.version.to_string()));
         self.publish(found.ok_or(None), sender);
     }
 

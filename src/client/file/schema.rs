@@ -17,6 +17,11 @@ pub(super) fn message(type_url: &str) -> Option<MessageDescriptor> {
     POOL.get_message_by_name(pb::type_name(type_url))
 }
 
+/// The descriptor with which the fields of an `Any` can be read, if there is one.
+pub(super) fn readable(type_url: &str) -> Option<MessageDescriptor> {
+    message(type_url).filter(|descriptor| !is_well_known(descriptor) && descriptor.full_name() != ANY)
+}
+
 /// Whether its JSON form is something other than an object of its fields.
 pub(super) fn is_well_known(message: &MessageDescriptor) -> bool {
     message.package_name() == "google.protobuf" && message.full_name() != ANY

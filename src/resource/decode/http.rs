@@ -79,6 +79,8 @@ impl Decoder<'_> {
 
     pub(super) fn named_filter(&mut self, bytes: &[u8]) -> Result<NamedFilter> {
         let filter: pb::hcm::HttpFilter = self.decode(bytes)?;
+        let is_discovered = matches!(filter.config_type, Some(ConfigType::ConfigDiscovery(_)));
+        reject_if_set(&[("config_discovery", is_discovered && !filter.is_optional)])?;
         Ok((filter.name.as_str().into(), self.http_filter(&filter).at("typed_config")?))
     }
 
@@ -119,9 +121,13 @@ impl Decoder<'_> {
 }
 
 fn rds_name(rds: pb::hcm::Rds) -> Result<Arc<str>> {
+    let other_source = |field| invalid(format_args!("it must be ads or self, not {field}")).at("config_source");
     match rds.config_source.and_then(|source| source.config_source_specifier) {
         Some(ConfigSourceSpecifier::Ads(_) | ConfigSourceSpecifier::Self_(_)) => {}
-        _ => return invalid("it must be ads or self").at("config_source"),
+        Some(ConfigSourceSpecifier::ApiConfigSource(_)) => return other_source("api_config_source"),
+        Some(ConfigSourceSpecifier::Path(_)) => return other_source("path"),
+        Some(ConfigSourceSpecifier::PathConfigSource(_)) => return other_source("path_config_source"),
+        None => return invalid("it is missing or empty, and must be ads or self").at("config_source"),
     }
     if rds.route_config_name.is_empty() {
         return invalid("it is empty").at("route_config_name");

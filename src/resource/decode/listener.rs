@@ -173,6 +173,8 @@ impl<'a> Decoder<'a> {
         if filter.name.is_empty() {
             return invalid("it is empty").at("name");
         }
+        let is_discovered = matches!(filter.config_type, Some(pb::listener::filter::ConfigType::ConfigDiscovery(_)));
+        reject_if_set(&[("config_discovery", is_discovered)])?;
         let config = match (configs.next(), configs.next(), filter.config_type) {
             (None, ..) => invalid("it is missing"),
             (Some(config), None, None) => self.any(config),
@@ -188,9 +190,14 @@ impl<'a> Decoder<'a> {
 }
 
 fn socket_address(address: Option<pb::core::Address>) -> Result<(String, Option<u16>)> {
+    use pb::core::address::Address;
     use pb::core::socket_address::{PortSpecifier, Protocol};
-    let Some(pb::core::address::Address::SocketAddress(socket)) = address.and_then(|address| address.address) else {
-        return None.at("socket_address");
+    let socket = match address.and_then(|address| address.address).at("socket_address")? {
+        Address::SocketAddress(socket) => socket,
+        Address::Pipe(_) => return invalid("only socket_address is supported").at("pipe"),
+        Address::EnvoyInternalAddress(_) => {
+            return invalid("only socket_address is supported").at("envoy_internal_address");
+        }
     };
     if socket.address.is_empty() {
         return invalid("it is empty").at("socket_address.address");

@@ -20,9 +20,8 @@ impl Decoder<'_> {
             Some(MatchPattern::Suffix(value)) => text(Place::End, value, ignore_case).at("suffix"),
             Some(MatchPattern::Contains(value)) => text(Place::Anywhere, value, ignore_case).at("contains"),
             Some(MatchPattern::SafeRegex(regex)) => self.regex(regex.regex).at("safe_regex"),
-            Some(MatchPattern::Custom(_)) | None => {
-                invalid("one of exact, prefix, suffix, contains and safe_regex must be set")
-            }
+            Some(MatchPattern::Custom(_)) => invalid("it is not supported").at("custom"),
+            None => invalid("one of exact, prefix, suffix, contains and safe_regex must be set"),
         }
     }
 
@@ -40,7 +39,11 @@ impl Decoder<'_> {
             Some(Specifier::SafeRegexMatch(regex)) => string(self.regex(regex.regex), "safe_regex_match")?,
             Some(Specifier::RangeMatch(range)) => ValueMatcher::Range(range.start..range.end),
             Some(Specifier::PresentMatch(present)) => ValueMatcher::Present(present),
-            None => return invalid("it says nothing about the header's value or presence"),
+            None => {
+                return invalid(
+                    "it says nothing about the header's value or presence; set string_match, range_match or present_match",
+                );
+            }
         };
         Ok(HeaderMatcher {
             key: HeaderKey::new(&header.name.to_ascii_lowercase()),

@@ -82,7 +82,7 @@ impl Decoder<'_> {
             Some(Permission::Metadata(metadata)) => Ok(Rule::Metadata(metadata.invert)),
             Some(Permission::Matcher(_)) => unsupported().at("matcher"),
             Some(Permission::SourcedMetadata(_)) => unsupported().at("sourced_metadata"),
-            None => invalid("the rule is unset, or of an unknown kind"),
+            None => invalid("the rule is unset, or of an unknown kind; set one of any, header, url_path and the like"),
         }
     }
 
@@ -110,7 +110,9 @@ impl Decoder<'_> {
             Some(Principal::FilterState(_)) => unsupported().at("filter_state"),
             Some(Principal::SourcedMetadata(_)) => unsupported().at("sourced_metadata"),
             Some(Principal::Custom(_)) => unsupported().at("custom"),
-            None => invalid("the rule is unset, or of an unknown kind"),
+            None => {
+                invalid("the rule is unset, or of an unknown kind; set one of any, authenticated, header and the like")
+            }
         }
     }
 

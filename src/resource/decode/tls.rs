@@ -47,8 +47,14 @@ impl Decoder<'_> {
                 (Some(current), _) => self.source(current).at("tls_certificate_provider_instance")?,
                 (None, Some(old)) => self.source(modern(old)).at("tls_certificate_certificate_provider_instance")?,
                 (None, None) => {
-                    return invalid("it is missing; inline and SDS certificates are not supported")
-                        .at("tls_certificate_provider_instance");
+                    let instead = if !common.tls_certificates.is_empty() {
+                        "; the inline tls_certificates are not supported"
+                    } else if !common.tls_certificate_sds_secret_configs.is_empty() {
+                        "; tls_certificate_sds_secret_configs (SDS) is not supported"
+                    } else {
+                        ""
+                    };
+                    return invalid(format_args!("it is missing{instead}")).at("tls_certificate_provider_instance");
                 }
             };
         let roots = match common.validation_context_type {

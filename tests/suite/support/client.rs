@@ -39,9 +39,9 @@ pub(crate) fn root_store(pem: &str) -> Arc<rustls::RootCertStore> {
     Arc::new(roots)
 }
 
-fn key_pair(pem: &str, key: &str) -> (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>) {
+pub(crate) fn key_pair(pem: &str, key: &str) -> (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>) {
     (
-        vec![CertificateDer::from_pem_slice(pem.as_bytes()).unwrap()],
+        CertificateDer::pem_slice_iter(pem.as_bytes()).map(Result::unwrap).collect(),
         PrivateKeyDer::from_pem_slice(key.as_bytes()).unwrap(),
     )
 }

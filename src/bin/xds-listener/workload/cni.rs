@@ -59,7 +59,8 @@ struct OldAddress {
 #[derive(Deserialize)]
 struct Address {
     address: String,
-    interface: Option<usize>,
+    /// Some plugins write -1 for none.
+    interface: Option<i64>,
 }
 
 #[derive(Deserialize)]
@@ -97,7 +98,9 @@ fn addresses(result: &serde_json::Value) -> Result<Vec<IpAddr>, String> {
         return Err(format!("it records a failure, code {code}: {}", result["msg"]));
     }
     let version = result.get("cniVersion").filter(|version| !version.is_null());
-    let is_old = match version.map_or(Some("0.1.0"), serde_json::Value::as_str) {
+    let is_old = match version.map_or(Some(""), serde_json::Value::as_str) {
+        // With no version, the fields tell.
+        Some("") => result.get("ips").is_none(),
         Some("0.1.0" | "0.2.0") => true,
         Some("0.3.0" | "0.3.1" | "0.4.0" | "1.0.0" | "1.1.0") => false,
         _ => return Err(format!("cniVersion {} is not supported; 0.1.0 to 1.1.0 are", result["cniVersion"])),
@@ -107,6 +110,7 @@ fn addresses(result: &serde_json::Value) -> Result<Vec<IpAddr>, String> {
     for (index, entry) in outcome.ips.iter().enumerate().filter(|_| !is_old) {
         let interface = entry
             .interface
+            .and_then(|at| usize::try_from(at).ok())
             .map(|at| outcome.interfaces.get(at).ok_or(format!("ips[{index}].interface: there is no interface {at}")));
         // An interface with no sandbox is the host's.
         if interface.transpose()?.is_none_or(|interface| !interface.sandbox.is_empty()) {

@@ -13,9 +13,11 @@ use super::{Strings, Workload, or_empty};
 const RUNTIME_LABELS: [&str; 7] =
     ["pod.name", "pod.namespace", "pod.uid", "container.name", "container.logpath", "sandbox.id", "docker.type"];
 
+const IMAGE_FIELDS: [&str; 6] = ["config", "Config", "rootfs", "RootFS", "architecture", "Architecture"];
+
 #[derive(Deserialize)]
 struct Image {
-    #[serde(alias = "Config", deserialize_with = "or_empty")]
+    #[serde(default, alias = "Config", deserialize_with = "or_empty")]
     config: Config,
 }
 
@@ -54,6 +56,9 @@ struct NetworkSettings {
     ports: Ports,
     #[serde(deserialize_with = "or_empty")]
     networks: BTreeMap<String, Network>,
+    /// Older Docker and Podman give the default network's addresses only here.
+    #[serde(flatten)]
+    default_network: Network,
 }
 
 type Ports = BTreeMap<String, Option<Vec<Binding>>>;
@@ -64,7 +69,7 @@ struct Binding {
     host_port: String,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct Network {
     #[serde(rename = "IPAddress", default, deserialize_with = "or_empty")]
     v4: String,
@@ -77,6 +82,10 @@ pub(crate) fn image_config(text: &str) -> Result<Workload, String> {
     // Its labels may include a pod's annotations.
     if document.get("NetworkSettings").is_some() {
         return Err("this describes a container, not an image; give it to --docker-inspect".into());
+    }
+    // An image may have no `config`, but then something else must show that it is one.
+    if !IMAGE_FIELDS.iter().any(|field| document.get(field).is_some()) {
+        return Err("it has neither config nor rootfs, so it is no image's configuration".into());
     }
     let Image { config } = convert_json(&document)?;
     if config.digest.is_some() {
@@ -93,15 +102,7 @@ pub(crate) fn docker_inspect(text: &str) -> Result<Workload, String> {
         split_pod_labels(&mut workload);
     }
 
-    let networks = &container.network_settings.networks;
-    for (network, address) in
-        networks.iter().map(|(name, one)| (name, &one.v4)).chain(networks.iter().map(|(name, one)| (name, &one.v6)))
-    {
-        if !address.is_empty() {
-            let malformed = |_| format!("NetworkSettings.Networks.{network}: {address:?} is not an IP address");
-            workload.addresses.push(address.parse::<IpAddr>().map_err(malformed)?);
-        }
-    }
+    workload.addresses = addresses(&container.network_settings)?;
     for (port, bindings) in container.network_settings.ports.iter().chain(&container.host_config.port_bindings) {
         let (number, protocol) = port.split_once('/').unwrap_or((port, "tcp"));
         let bound = number.parse().map_err(|_| format!("{port:?} is not a port"))?;
@@ -112,6 +113,22 @@ pub(crate) fn docker_inspect(text: &str) -> Result<Workload, String> {
         }
     }
     Ok(workload)
+}
+
+/// IPv4 first, since the first address is the primary one.
+fn addresses(settings: &NetworkSettings) -> Result<Vec<IpAddr>, String> {
+    let named = settings.networks.iter().map(|(name, network)| (format!("NetworkSettings.Networks.{name}"), network));
+    let mut addresses = Vec::new();
+    for (place, network) in named.chain([("NetworkSettings".into(), &settings.default_network)]) {
+        for text in [&network.v4, &network.v6].into_iter().filter(|text| !text.is_empty()) {
+            let address = text.parse().map_err(|_| format!("{place}: {text:?} is not an IP address"))?;
+            if !addresses.contains(&address) {
+                addresses.push(address);
+            }
+        }
+    }
+    addresses.sort_by_key(IpAddr::is_ipv6);
+    Ok(addresses)
 }
 
 fn split_pod_labels(workload: &mut Workload) {

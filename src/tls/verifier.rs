@@ -1,0 +1,103 @@
+//! Gives rustls our verdict on a peer's certificate, on either side of a handshake.
+
+use std::sync::Arc;
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{self, WebPkiSupportedAlgorithms};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::{DigitallySignedStruct, DistinguishedName, SignatureScheme};
+
+use super::error;
+use super::failure::distrusted;
+use super::material::Roots;
+use super::verify::{Presented, Role};
+use crate::Watch;
+
+/// Verifies the clients of a filter chain.
+#[derive(Debug)]
+pub(super) struct ClientVerifier {
+    /// Read when the certificate arrives: a client may hold its handshake open across a rotation.
+    pub(super) roots: Arc<Watch<Roots>>,
+    pub(super) hints: Vec<DistinguishedName>,
+    pub(super) is_mandatory: bool,
+    pub(super) algorithms: WebPkiSupportedAlgorithms,
+}
+
+/// Verifies a server, and that it has the name that was dialled.
+#[derive(Debug)]
+pub(super) struct ServerVerifier {
+    pub(super) roots: Roots,
+    pub(super) algorithms: WebPkiSupportedAlgorithms,
+}
+
+/// The methods that rustls's two traits have in common.
+macro_rules! signature_checks {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            message: &[u8],
+            leaf: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, rustls::Error> {
+            crypto::verify_tls12_signature(message, leaf, signature, &self.algorithms)
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            leaf: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, rustls::Error> {
+            crypto::verify_tls13_signature(message, leaf, signature, &self.algorithms)
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+            self.algorithms.supported_schemes()
+        }
+    };
+}
+
+impl ClientCertVerifier for ClientVerifier {
+    fn client_auth_mandatory(&self) -> bool {
+        self.is_mandatory
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &self.hints
+    }
+
+    fn verify_client_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        let state = self.roots.state();
+        let roots = state.resource().ok_or_else(|| distrusted(error("the provider has withdrawn its roots")))?;
+        let peer = Presented { leaf, intermediates, role: Role::Client, now };
+        roots.verify(&peer, &self.algorithms)?;
+        Ok(ClientCertVerified::assertion())
+    }
+
+    signature_checks!();
+}
+
+impl ServerCertVerifier for ServerVerifier {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        let peer = Presented { leaf, intermediates, role: Role::Server, now };
+        self.roots.verify(&peer, &self.algorithms)?;
+        rustls::client::verify_server_name(&ParsedCertificate::try_from(leaf)?, name)?;
+        Ok(ServerCertVerified::assertion())
+    }
+
+    signature_checks!();
+}

@@ -1,0 +1,201 @@
+//! Decides whether a peer's certificate leads to a trusted root.
+//!
+//! webpki builds the path and checks it, but takes a root as a bare name and key, and reads no key
+//! usage. What Go and OpenSSL check beyond that is checked here, in webpki's callback.
+
+use std::cell::Cell;
+
+use rustls::crypto::WebPkiSupportedAlgorithms;
+use rustls::pki_types::{CertificateDer, TrustAnchor, UnixTime};
+use webpki::{EndEntityCert, ExtendedKeyUsageValidator, KeyPurposeIdIter, VerifiedPath};
+use x509_parser::certificate::X509Certificate;
+use x509_parser::extensions::ParsedExtension;
+use x509_parser::public_key::PublicKey;
+use x509_parser::x509::X509Version;
+
+use super::failure::{distrusted, from_webpki};
+use super::principal::parse;
+use super::{error, root, subject};
+use crate::Error;
+
+/// A set of trusted certificates.
+#[derive(Debug, Default)]
+pub(super) struct RootStore {
+    /// In the same order as `certificates`.
+    anchors: Vec<TrustAnchor<'static>>,
+    certificates: Vec<CertificateDer<'static>>,
+}
+
+/// What a peer has sent, and when.
+pub(super) struct Presented<'a> {
+    pub(super) leaf: &'a CertificateDer<'a>,
+    pub(super) intermediates: &'a [CertificateDer<'a>],
+    pub(super) role: Role,
+    pub(super) now: UnixTime,
+}
+
+/// The peer's side of the handshake.
+#[derive(Clone, Copy)]
+pub(super) enum Role {
+    Client,
+    Server,
+}
+
+impl RootStore {
+    pub(super) fn add(&mut self, certificate: CertificateDer<'static>) -> Result<(), Error> {
+        self.anchors.push(root::anchor(&certificate)?);
+        self.certificates.push(certificate);
+        Ok(())
+    }
+
+    pub(super) fn anchors(&self) -> &[TrustAnchor<'static>] {
+        &self.anchors
+    }
+
+    pub(super) fn verify(
+        &self,
+        peer: &Presented<'_>,
+        algorithms: &WebPkiSupportedAlgorithms,
+    ) -> Result<(), rustls::Error> {
+        let about_leaf = |cause: Error| distrusted(cause.about("the peer's certificate"));
+        let leaf = parse(peer.leaf).map_err(distrusted)?;
+        check_leaf(&leaf, peer.role).map_err(about_leaf)?;
+        // A certificate that is trusted as it is needs no path.
+        if self.certificates.contains(peer.leaf) {
+            return check_trusted(&leaf, peer).map_err(about_leaf);
+        }
+
+        // The callback can return only webpki's own errors, which would lose the cause.
+        let objection = Cell::new(None);
+        let callback = |path: &VerifiedPath<'_>| {
+            self.check_path(path, peer).map_err(|cause| {
+                objection.set(Some(cause));
+                webpki::Error::UnknownIssuer
+            })
+        };
+        let end = EndEntityCert::try_from(peer.leaf).map_err(from_webpki)?;
+        let path = end.verify_for_usage(
+            algorithms.all,
+            &self.anchors,
+            peer.intermediates,
+            peer.now,
+            CheckedElsewhere,
+            None,
+            Some(&callback),
+        );
+        match path {
+            Ok(_) => Ok(()),
+            Err(cause) => Err(objection.take().map_or_else(|| from_webpki(cause), distrusted)),
+        }
+    }
+
+    /// webpki tries another path if this one is refused, so an expired root does not hide its renewal.
+    fn check_path(&self, path: &VerifiedPath<'_>, peer: &Presented<'_>) -> Result<(), Error> {
+        let intermediates: Vec<_> = path.intermediate_certificates().map(webpki::Cert::der).collect();
+        for der in &intermediates {
+            let intermediate = parse(der)?;
+            check_issuer(&intermediate, peer.role).map_err(|cause| about("intermediate", &intermediate, &cause))?;
+        }
+        // By address: two roots can have the same name and key, and differ in their dates.
+        let position = self.anchors.iter().position(|anchor| std::ptr::eq(anchor, path.anchor()));
+        let position = position.ok_or_else(|| error("the path ends at an unknown root"))?;
+        let root = parse(&self.certificates[position])?;
+        check_root(&root, &intermediates, peer).map_err(|cause| about("root", &root, &cause))
+    }
+}
+
+fn about(place: &str, certificate: &X509Certificate<'_>, cause: &Error) -> Error {
+    cause.about(format_args!("{place} {:?}", subject::spell(certificate.subject())))
+}
+
+fn check_leaf(leaf: &X509Certificate<'_>, role: Role) -> Result<(), Error> {
+    check_purpose(leaf, role)?;
+    let Some(usage) = leaf.key_usage().map_err(error)? else { return Ok(()) };
+    // Many RSA certificates list key encipherment alone, and BoringSSL lets them sign.
+    let is_rsa = matches!(leaf.public_key().parsed(), Ok(PublicKey::RSA(_)));
+    let may_sign = usage.value.digital_signature() || (is_rsa && usage.value.key_encipherment());
+    require(may_sign, "its key usage does not allow digital signatures")
+}
+
+fn check_issuer(issuer: &X509Certificate<'_>, role: Role) -> Result<(), Error> {
+    check_purpose(issuer, role)?;
+    let usage = issuer.key_usage().map_err(error)?;
+    require(
+        usage.is_none_or(|usage| usage.value.key_cert_sign()),
+        "its key usage does not allow it to sign certificates",
+    )
+}
+
+fn check_root(
+    root: &X509Certificate<'_>,
+    intermediates: &[CertificateDer<'_>],
+    peer: &Presented<'_>,
+) -> Result<(), Error> {
+    check_trusted(root, peer)?;
+    let constraints = root.basic_constraints().map_err(error)?.map(|extension| extension.value);
+    // Version 1 has no extensions with which to say so.
+    let is_authority = root.version() == X509Version::V1 || constraints.is_some_and(|constraints| constraints.ca);
+    require(is_authority, "it is not a certificate authority, so it vouches only for itself")?;
+    check_issuer(root, peer.role)?;
+    let longest_path = constraints.and_then(|constraints| constraints.path_len_constraint);
+    let is_short_enough = longest_path.is_none_or(|longest| intermediates.len() <= longest as usize);
+    require(is_short_enough, "its path length allows fewer intermediates than the peer has")?;
+    intermediates.iter().chain([peer.leaf]).try_for_each(|signed| root::check_uris(root, signed))
+}
+
+/// What webpki checks in every certificate but a trusted one.
+fn check_trusted(trusted: &X509Certificate<'_>, peer: &Presented<'_>) -> Result<(), Error> {
+    let now = i64::try_from(peer.now.as_secs()).map_err(error)?;
+    let validity = trusted.validity();
+    if now < validity.not_before.timestamp() {
+        return Err(error(format_args!("it is not valid before {}", validity.not_before)));
+    }
+    if now > validity.not_after.timestamp() {
+        return Err(error(format_args!("it expired at {}", validity.not_after)));
+    }
+    let mut critical = trusted.extensions().iter().filter(|extension| extension.critical);
+    match critical.find(|extension| !is_understood(extension.parsed_extension())) {
+        Some(unknown) => Err(error(format_args!("it has the unknown critical extension {}", unknown.oid))),
+        None => Ok(()),
+    }
+}
+
+/// Policies bind nothing unless a path requires one, and a root cannot (RFC 5280, section 6.1).
+fn is_understood(extension: &ParsedExtension<'_>) -> bool {
+    matches!(
+        extension,
+        ParsedExtension::BasicConstraints(_)
+            | ParsedExtension::KeyUsage(_)
+            | ParsedExtension::ExtendedKeyUsage(_)
+            | ParsedExtension::SubjectAlternativeName(_)
+            | ParsedExtension::NameConstraints(_)
+            | ParsedExtension::CRLDistributionPoints(_)
+            | ParsedExtension::CertificatePolicies(_)
+            | ParsedExtension::PolicyMappings(_)
+            | ParsedExtension::PolicyConstraints(_)
+            | ParsedExtension::InhibitAnyPolicy(_)
+    )
+}
+
+/// A certificate that lists no purposes is for all of them.
+fn check_purpose(certificate: &X509Certificate<'_>, role: Role) -> Result<(), Error> {
+    let Some(purposes) = certificate.extended_key_usage().map_err(error)? else { return Ok(()) };
+    let purposes = purposes.value;
+    match role {
+        Role::Client => require(purposes.any || purposes.client_auth, "its extended key usage lacks clientAuth"),
+        Role::Server => require(purposes.any || purposes.server_auth, "its extended key usage lacks serverAuth"),
+    }
+}
+
+fn require(holds: bool, otherwise: &str) -> Result<(), Error> {
+    if holds { Ok(()) } else { Err(error(otherwise)) }
+}
+
+/// webpki's own check knows no `anyExtendedKeyUsage`, so [`check_purpose`] sees every certificate instead.
+struct CheckedElsewhere;
+
+impl ExtendedKeyUsageValidator for CheckedElsewhere {
+    fn validate(&self, _: KeyPurposeIdIter<'_, '_>) -> Result<(), webpki::Error> {
+        Ok(())
+    }
+}

@@ -24,16 +24,28 @@ fn address(is_v6: bool, number: u32) -> IpAddr {
 }
 
 fn ranges(is_v6: bool, chains: u32) -> Vec<IpNet> {
-    (0..chains).map(|chain| address(is_v6, 2 * chain).into()).collect()
+    (0..chains)
+        .map(|chain| address(is_v6, 2 * chain).into())
+        .collect()
 }
 
 fn listener(ranges: &[IpNet]) -> Resource {
-    let chains = ranges.iter().map(|range| ChainSpec::new(&range.to_string()).source(&range.to_string()));
-    chains.fold(ListenerSpec::new(([0, 0, 0, 0], 50051).into()), ListenerSpec::chain).into()
+    let chains = ranges
+        .iter()
+        .map(|range| ChainSpec::new(&range.to_string()).source(&range.to_string()));
+    chains
+        .fold(
+            ListenerSpec::new(([0, 0, 0, 0], 50051).into()),
+            ListenerSpec::chain,
+        )
+        .into()
 }
 
 fn scan(ranges: &[IpNet], remote: SocketAddr) -> Option<&IpNet> {
-    ranges.iter().filter(|range| range.contains(&remote.ip())).max_by_key(|range| range.prefix_len())
+    ranges
+        .iter()
+        .filter(|range| range.contains(&remote.ip()))
+        .max_by_key(|range| range.prefix_len())
 }
 
 fn lookup(criterion: &mut Criterion) {
@@ -41,28 +53,40 @@ fn lookup(criterion: &mut Criterion) {
         let mut group = criterion.benchmark_group(format!("lookup/{family}"));
         for chains in SIZES {
             let ranges = ranges(is_v6, chains);
-            let listener = Validator::default().listener(listener(&ranges).bytes()).expect("it is valid");
-            let (local, from) =
-                (SocketAddr::new(address(is_v6, 1), 50051), |number| SocketAddr::new(address(is_v6, number), 40_000));
+            let listener = Validator::default()
+                .listener(listener(&ranges).bytes())
+                .expect("it is valid");
+            let (local, from) = (SocketAddr::new(address(is_v6, 1), 50051), |number| {
+                SocketAddr::new(address(is_v6, number), 40_000)
+            });
             let mut rng = fastrand::Rng::with_seed(1);
             let varied: Vec<_> = (0..VARIED).map(|_| from(rng.u32(..2 * chains))).collect();
             for &remote in &varied[..100] {
                 let mut found = None;
                 assert_eq!(
-                    allocation_counter::measure(|| found = listener.chain_for(local, remote).ok()).count_total,
+                    allocation_counter::measure(|| found = listener.chain_for(local, remote).ok())
+                        .count_total,
                     0
                 );
-                assert_eq!(found.map(|chain| chain.name().to_owned()), scan(&ranges, remote).map(IpNet::to_string));
+                assert_eq!(
+                    found.map(|chain| chain.name().to_owned()),
+                    scan(&ranges, remote).map(IpNet::to_string)
+                );
             }
 
             let middle = chains / 2 * 2;
-            for (name, remotes) in
-                [("hit", &vec![from(middle)]), ("miss", &vec![from(middle + 1)]), ("varied", &varied)]
-            {
+            for (name, remotes) in [
+                ("hit", &vec![from(middle)]),
+                ("miss", &vec![from(middle + 1)]),
+                ("varied", &varied),
+            ] {
                 let mut remotes = remotes.iter().cycle();
                 group.bench_function(BenchmarkId::new(name, chains), |bencher| {
-                    bencher
-                        .iter(|| remotes.next().map(|remote| listener.chain_for(black_box(local), black_box(*remote))));
+                    bencher.iter(|| {
+                        remotes
+                            .next()
+                            .map(|remote| listener.chain_for(black_box(local), black_box(*remote)))
+                    });
                 });
             }
             group.bench_function(BenchmarkId::new("linear scan", chains), |bencher| {
@@ -82,21 +106,36 @@ fn build(criterion: &mut Criterion) {
             bencher.iter(|| validator.listener(resource.bytes()))
         });
     }
-    let own_routes = ranges(false, 10_000).into_iter().map(|range| range.to_string()).map(|range| {
-        ChainSpec::new(&range).source(&range).routes(RoutesSpec::new(&range).host(&range, [RouteSpec::prefix("/")]))
-    });
-    let resource =
-        Resource::from(own_routes.fold(ListenerSpec::new(([0, 0, 0, 0], 50051).into()), ListenerSpec::chain));
+    let own_routes = ranges(false, 10_000)
+        .into_iter()
+        .map(|range| range.to_string())
+        .map(|range| {
+            ChainSpec::new(&range)
+                .source(&range)
+                .routes(RoutesSpec::new(&range).host(&range, [RouteSpec::prefix("/")]))
+        });
+    let resource = Resource::from(own_routes.fold(
+        ListenerSpec::new(([0, 0, 0, 0], 50051).into()),
+        ListenerSpec::chain,
+    ));
     group.throughput(Throughput::Elements(10_000));
     group.bench_function("10000 chains with own routes", |bencher| {
         bencher.iter(|| validator.listener(resource.bytes()).expect("it is valid"))
     });
-    let cube = (1..).zip(ranges(false, 300)).fold(ChainSpec::new("cube"), |chain, (port, range)| {
-        chain.destination(&range.to_string()).source(&range.to_string()).source_port(port)
-    });
+    let cube =
+        (1..)
+            .zip(ranges(false, 300))
+            .fold(ChainSpec::new("cube"), |chain, (port, range)| {
+                chain
+                    .destination(&range.to_string())
+                    .source(&range.to_string())
+                    .source_port(port)
+            });
     let cube = Resource::from(ListenerSpec::new(([0, 0, 0, 0], 50051).into()).chain(cube));
     group.throughput(Throughput::Elements(900));
-    group.bench_function("300 x 300 x 300", |bencher| bencher.iter(|| validator.listener(cube.bytes())));
+    group.bench_function("300 x 300 x 300", |bencher| {
+        bencher.iter(|| validator.listener(cube.bytes()))
+    });
 }
 
 criterion_group! {

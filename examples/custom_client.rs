@@ -6,7 +6,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use xds_listener::testing::{ChainSpec, ListenerSpec};
 use xds_listener::{
-    Error, ErrorKind, Listener, Resource, RouteConfiguration, Validator, Watch, WatchSender, XdsClient, XdsListener,
+    Error, ErrorKind, Listener, Resource, RouteConfiguration, Validator, Watch, WatchSender,
+    XdsClient, XdsListener,
 };
 
 /// Serves one Listener, from wherever the application finds its bytes.
@@ -36,7 +37,10 @@ impl XdsClient for PushClient {
     }
 
     fn watch_routes(&self, _name: &str) -> Watch<RouteConfiguration> {
-        Watch::failed(Error::new(ErrorKind::NotFound, "this client has inline routes only"))
+        Watch::failed(Error::new(
+            ErrorKind::NotFound,
+            "this client has inline routes only",
+        ))
     }
 }
 
@@ -46,7 +50,9 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut listener = XdsListener::new(TcpListener::bind("127.0.0.1:0").await?, client.clone())?;
     let address = listener.local_addr();
 
-    let resource = Resource::from(ListenerSpec::new(address).chain(ChainSpec::new("loopback").source("127.0.0.0/8")));
+    let resource = Resource::from(
+        ListenerSpec::new(address).chain(ChainSpec::new("loopback").source("127.0.0.0/8")),
+    );
     client.push("1", resource.bytes());
     println!("{}", listener.handle().active("1").await?);
 

@@ -13,7 +13,8 @@ use clap::Parser;
 use tokio::signal::unix::{SignalKind, signal};
 use tonic::transport::server::TcpIncoming;
 use xds_listener::{
-    Admin, AdsClient, BindOptions, Bootstrap, Credentials, FileClient, Validator, XdsClient, XdsListener, XdsServer,
+    Admin, AdsClient, BindOptions, Bootstrap, Credentials, FileClient, Validator, XdsClient,
+    XdsListener, XdsServer,
 };
 
 #[derive(Parser)]
@@ -46,7 +47,9 @@ struct Args {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .init();
     match run(Args::parse()).await {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -57,7 +60,10 @@ async fn main() -> ExitCode {
 }
 
 async fn run(args: Args) -> Result<(), Box<dyn std::error::Error>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     let (client, admin) = source(&args)?;
     let listener = XdsListener::builder()
         .drain_grace(Duration::from_secs(args.drain_grace))
@@ -66,13 +72,21 @@ async fn run(args: Args) -> Result<(), Box<dyn std::error::Error>> {
         .build(BindOptions::new().bind(args.listen)?, client)?;
 
     if let Some(address) = args.admin {
-        let incoming = TcpIncoming::from(BindOptions::new().bind(address)?).with_nodelay(Some(true));
+        let incoming =
+            TcpIncoming::from(BindOptions::new().bind(address)?).with_nodelay(Some(true));
         let routes = admin.listener(listener.handle()).into_routes();
-        tokio::spawn(tonic::transport::Server::builder().add_routes(routes).serve_with_incoming(incoming));
+        tokio::spawn(
+            tonic::transport::Server::builder()
+                .add_routes(routes)
+                .serve_with_incoming(incoming),
+        );
     }
 
-    let credentials =
-        if args.xds_credentials { Credentials::xds_or_plaintext() } else { Credentials::dangerous_always_plaintext() };
+    let credentials = if args.xds_credentials {
+        Credentials::xds_or_plaintext()
+    } else {
+        Credentials::dangerous_always_plaintext()
+    };
     let stop = async {
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
     };
@@ -85,7 +99,9 @@ async fn run(args: Args) -> Result<(), Box<dyn std::error::Error>> {
 fn source(args: &Args) -> Result<(Arc<dyn XdsClient>, Admin), xds_listener::Error> {
     let mut validator = Validator::builder().tls_inspector(args.tls_inspector);
     if args.config.is_empty() {
-        let client = AdsClient::builder(Bootstrap::from_env()?).validator(validator).build()?;
+        let client = AdsClient::builder(Bootstrap::from_env()?)
+            .validator(validator)
+            .build()?;
         return Ok((Arc::new(client.clone()), Admin::new().client(client)));
     }
     // With files, a bootstrap is needed only for its certificate providers.
@@ -93,5 +109,8 @@ fn source(args: &Args) -> Result<(Arc<dyn XdsClient>, Admin), xds_listener::Erro
     if is_set("GRPC_XDS_BOOTSTRAP") || is_set("GRPC_XDS_BOOTSTRAP_CONFIG") {
         validator = validator.bootstrap(&Bootstrap::from_env()?);
     }
-    Ok((Arc::new(FileClient::new(&args.config, validator.build())?), Admin::new()))
+    Ok((
+        Arc::new(FileClient::new(&args.config, validator.build())?),
+        Admin::new(),
+    ))
 }

@@ -53,7 +53,11 @@ impl Error {
     /// [`CertificateProvider`](crate::CertificateProvider) implementations.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         let message = text::one_line(&message.to_string()).into();
-        Self { kind, message, rejected_version: None }
+        Self {
+            kind,
+            message,
+            rejected_version: None,
+        }
     }
 
     /// The broad cause.
@@ -64,11 +68,17 @@ impl Error {
     /// Puts `subject` in front of the text.
     pub(crate) fn about(&self, subject: impl fmt::Display) -> Self {
         let rejected_version = self.rejected_version.clone();
-        Self { rejected_version, ..Self::new(self.kind, format_args!("{subject}: {self}")) }
+        Self {
+            rejected_version,
+            ..Self::new(self.kind, format_args!("{subject}: {self}"))
+        }
     }
 
     pub(crate) fn rejecting(self, version: &str) -> Self {
-        Self { rejected_version: Some(version.into()), ..self }
+        Self {
+            rejected_version: Some(version.into()),
+            ..self
+        }
     }
 
     pub(crate) fn rejects(&self, version: &str) -> bool {
@@ -79,7 +89,11 @@ impl Error {
 /// By what a caller can see.
 impl PartialEq for Error {
     fn eq(&self, other: &Self) -> bool {
-        let Self { kind, message, rejected_version: _ } = self;
+        let Self {
+            kind,
+            message,
+            rejected_version: _,
+        } = self;
         *kind == other.kind && *message == other.message
     }
 }

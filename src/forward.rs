@@ -9,7 +9,11 @@ macro_rules! async_write {
             use std::task::{Context, Poll};
 
             impl tokio::io::AsyncWrite for $wrapper {
-                fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<Result<usize>> {
+                fn poll_write(
+                    mut self: Pin<&mut Self>,
+                    cx: &mut Context<'_>,
+                    buf: &[u8],
+                ) -> Poll<Result<usize>> {
                     Pin::new(&mut self.$field).poll_write(cx, buf)
                 }
 
@@ -29,7 +33,10 @@ macro_rules! async_write {
                     Pin::new(&mut self.$field).poll_flush(cx)
                 }
 
-                fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+                fn poll_shutdown(
+                    mut self: Pin<&mut Self>,
+                    cx: &mut Context<'_>,
+                ) -> Poll<Result<()>> {
                     Pin::new(&mut self.$field).poll_shutdown(cx)
                 }
             }

@@ -14,7 +14,10 @@ pub(crate) fn parse(text: &str) -> Result<Value, String> {
 
 /// Three bytes of text can take hundreds in memory, so the values are counted before any is built.
 pub(crate) fn check_size(text: &str, mut values: Budget) -> Result<(), String> {
-    let count = text.bytes().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count();
+    let count = text
+        .bytes()
+        .filter(|byte| matches!(byte, b',' | b'[' | b'{'))
+        .count();
     values.spend(count).map_err(|exceeded| exceeded.to_string())
 }
 
@@ -75,7 +78,9 @@ impl<'de> Visitor<'de> for StrictVisitor {
         let mut object = Map::new();
         while let Some(key) = entries.next_key::<String>()? {
             if object.contains_key(&key) {
-                return Err(de::Error::custom(format_args!("the key {key:?} appears twice")));
+                return Err(de::Error::custom(format_args!(
+                    "the key {key:?} appears twice"
+                )));
             }
             object.insert(key, entries.next_value::<Strict>()?.0);
         }

@@ -67,18 +67,24 @@ pub use crate::admin::Admin;
 pub use crate::bootstrap::Bootstrap;
 pub use crate::chain::MatchStep;
 pub use crate::client::XdsClient;
-pub use crate::client::ads::{AdsClient, AdsClientBuilder, ClientStats, ControlPlaneStats, ResourceCount};
+pub use crate::client::ads::{
+    AdsClient, AdsClientBuilder, ClientStats, ControlPlaneStats, ResourceCount,
+};
 #[cfg(feature = "file")]
 pub use crate::client::file::FileClient;
 pub use crate::error::{Error, ErrorKind};
 pub use crate::limits::Limit;
 pub use crate::listener::{
-    BindOptions, Connection, ConnectionCounts, ConnectionInfo, Incoming, ListenerBuilder, ListenerHandle,
-    ListenerStats, Mode, PolicyCount, Status, XdsListener,
+    BindOptions, Connection, ConnectionCounts, ConnectionInfo, Incoming, ListenerBuilder,
+    ListenerHandle, ListenerStats, Mode, PolicyCount, Status, XdsListener,
 };
 pub use crate::policy::{AuditEvent, AuditLogger};
-pub use crate::resource::{FilterChain, Listener, NoMatch, Resource, RouteConfiguration, Validator, ValidatorBuilder};
-pub use crate::server::{GrpcService, PolicyConnection, PolicyLayer, PolicyService, Services, XdsServer, grpc_only};
+pub use crate::resource::{
+    FilterChain, Listener, NoMatch, Resource, RouteConfiguration, Validator, ValidatorBuilder,
+};
+pub use crate::server::{
+    GrpcService, PolicyConnection, PolicyLayer, PolicyService, Services, XdsServer, grpc_only,
+};
 pub use crate::tls::{CertificateProvider, Credentials, Identity, Roots};
 pub use crate::watch::{Watch, WatchSender, WatchState};
 

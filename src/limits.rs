@@ -71,7 +71,11 @@ impl Limits {
     pub(crate) fn budget(&self, limit: Limit) -> Budget {
         let changed = self.0.iter().find(|(changed, _)| *changed == limit);
         let max = changed.map_or(limit.describe().0, |(_, max)| *max);
-        Budget { limit, max, used: 0 }
+        Budget {
+            limit,
+            max,
+            used: 0,
+        }
     }
 }
 
@@ -94,11 +98,18 @@ impl Budget {
 
     pub(crate) fn spend(&mut self, amount: usize) -> Result<(), Exceeded> {
         self.used = self.used.saturating_add(amount);
-        if self.used > self.max { Err(self.exceeded()) } else { Ok(()) }
+        if self.used > self.max {
+            Err(self.exceeded())
+        } else {
+            Ok(())
+        }
     }
 
     pub(crate) fn exceeded(&self) -> Exceeded {
-        Exceeded { limit: self.limit, max: self.max }
+        Exceeded {
+            limit: self.limit,
+            max: self.max,
+        }
     }
 }
 

@@ -74,6 +74,10 @@ pub(crate) struct ClientCertificate {
 impl Principal {
     /// A TLS peer that sent no certificate.
     pub(crate) fn anonymous() -> Self {
-        Self { names: vec![String::new()], spiffe_id: None, certificate: None }
+        Self {
+            names: vec![String::new()],
+            spiffe_id: None,
+            certificate: None,
+        }
     }
 }

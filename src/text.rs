@@ -15,7 +15,8 @@ pub(crate) fn read_file(path: &Path, size: Budget) -> Result<String, Error> {
     let bytes = read_bytes(path, size)?;
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed || text.contains('\0') {
-        let cause = "the encoding is neither UTF-8 nor UTF-16 with a byte-order mark; save it as UTF-8";
+        let cause =
+            "the encoding is neither UTF-8 nor UTF-16 with a byte-order mark; save it as UTF-8";
         return Err(file_error(path, cause));
     }
     Ok(text.into_owned())
@@ -33,7 +34,9 @@ fn read_bytes(path: &Path, mut size: Budget) -> Result<Vec<u8>, Error> {
     let most = (size.max() as u64).saturating_add(1);
     let mut bytes = Vec::new();
     let file = File::open(path).map_err(|e| file_error(path, e))?;
-    file.take(most).read_to_end(&mut bytes).map_err(|e| file_error(path, e))?;
+    file.take(most)
+        .read_to_end(&mut bytes)
+        .map_err(|e| file_error(path, e))?;
     size.spend(bytes.len()).map_err(|e| file_error(path, e))?;
     Ok(bytes)
 }
@@ -59,7 +62,10 @@ pub(crate) fn printable(text: &str) -> String {
 /// [`printable`], and of bounded length.
 pub(crate) fn one_line(text: &str) -> String {
     let half = MAX_LINE_CHARS / 2;
-    match (text.char_indices().nth(half), text.char_indices().nth_back(half)) {
+    match (
+        text.char_indices().nth(half),
+        text.char_indices().nth_back(half),
+    ) {
         (Some((head, _)), Some((tail, _))) if head < tail => {
             printable(&format!("{} [...] {}", &text[..head], &text[tail..]))
         }

@@ -10,7 +10,10 @@ use tracing::subscriber::NoSubscriber;
 
 /// Starts a detached thread.
 pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
-    std::thread::Builder::new().name(name.into()).spawn(logging_here(run)).map(drop)
+    std::thread::Builder::new()
+        .name(name.into())
+        .spawn(logging_here(run))
+        .map(drop)
 }
 
 /// Runs slow work on a thread of its own. A panic in it is the caller's.
@@ -45,7 +48,8 @@ pub(crate) async fn off_worker<T: Send + 'static>(work: impl FnOnce() -> T + Sen
 
 fn logging_here<T>(run: impl FnOnce() -> T) -> impl FnOnce() -> T {
     // With no subscriber yet, the thread must stay free to use a global one that comes later.
-    let log = Some(dispatcher::get_default(Dispatch::clone)).filter(|log| !log.is::<NoSubscriber>());
+    let log =
+        Some(dispatcher::get_default(Dispatch::clone)).filter(|log| !log.is::<NoSubscriber>());
     move || {
         let _log = log.as_ref().map(dispatcher::set_default);
         run()

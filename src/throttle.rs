@@ -23,7 +23,10 @@ impl Throttle {
     /// If the latest event was suppressed, when the next would pass.
     pub(crate) fn reopens_at(&self) -> Option<Instant> {
         let period = self.0.lock();
-        period.began.filter(|_| period.suppressed > 0).map(|began| began + PERIOD)
+        period
+            .began
+            .filter(|_| period.suppressed > 0)
+            .map(|began| began + PERIOD)
     }
     /// If this event may be logged, how many were suppressed since the last that was.
     pub(crate) fn pass(&self) -> Option<u64> {

@@ -29,9 +29,13 @@ impl<T> WatchState<T> {
         match self {
             Self::Pending => WatchState::Pending,
             Self::Failed(error) => WatchState::Failed(error),
-            Self::Ready { resource, ambient_error } => {
-                convert(resource).map_or(WatchState::Pending, |resource| WatchState::Ready { resource, ambient_error })
-            }
+            Self::Ready {
+                resource,
+                ambient_error,
+            } => convert(resource).map_or(WatchState::Pending, |resource| WatchState::Ready {
+                resource,
+                ambient_error,
+            }),
         }
     }
 
@@ -75,7 +79,10 @@ impl<T: Clone> Watch<T> {
     /// Waits until the state is no longer pending.
     pub(crate) async fn settled(&self) -> Option<Result<T, Error>> {
         let mut receiver = self.receiver.clone();
-        let state = receiver.wait_for(|state| !matches!(state, WatchState::Pending)).await.ok()?;
+        let state = receiver
+            .wait_for(|state| !matches!(state, WatchState::Pending))
+            .await
+            .ok()?;
         match &*state {
             WatchState::Ready { resource, .. } => Some(Ok(resource.clone())),
             WatchState::Failed(error) => Some(Err(error.clone())),
@@ -96,7 +103,10 @@ impl<T: Clone> Watch<T> {
 
     /// Drops `guard` when the watch is dropped.
     pub(crate) fn holding(self, guard: impl Send + Sync + 'static) -> Self {
-        Self { _on_drop: Some(Box::new(guard)), ..self }
+        Self {
+            _on_drop: Some(Box::new(guard)),
+            ..self
+        }
     }
 }
 
@@ -120,12 +130,18 @@ impl<T> WatchSender<T> {
     pub fn subscribe(&self) -> Watch<T> {
         let mut receiver = self.0.subscribe();
         receiver.mark_changed();
-        Watch { receiver, _on_drop: None }
+        Watch {
+            receiver,
+            _on_drop: None,
+        }
     }
 
     /// Publishes a resource and clears any error.
     pub fn send(&self, resource: T) {
-        self.set(WatchState::Ready { resource, ambient_error: None });
+        self.set(WatchState::Ready {
+            resource,
+            ambient_error: None,
+        });
     }
 
     /// Withdraws the resource, if there is one, and says why.
@@ -157,7 +173,8 @@ impl<T> WatchSender<T> {
     where
         T: PartialEq,
     {
-        self.0.send_if_modified(|current| std::mem::replace(current, state) != *current);
+        self.0
+            .send_if_modified(|current| std::mem::replace(current, state) != *current);
     }
 
     pub(crate) fn set(&self, state: WatchState<T>) {

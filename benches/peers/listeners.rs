@@ -21,12 +21,24 @@ pub(crate) fn tagged(name: &str) -> RoutesSpec {
 }
 
 /// The last of the chains is `last`, for loopback.
-pub(crate) fn many_chains(spec: ListenerSpec, count: u32, own_routes: bool, last: ChainSpec) -> Resource {
+pub(crate) fn many_chains(
+    spec: ListenerSpec,
+    count: u32,
+    own_routes: bool,
+    last: ChainSpec,
+) -> Resource {
     let others = (1..count).map(|n| host(n).to_string()).map(|ip| {
         let chain = ChainSpec::new(&ip).source(&format!("{ip}/32"));
-        if own_routes { chain.routes(tagged(&ip)) } else { chain }
+        if own_routes {
+            chain.routes(tagged(&ip))
+        } else {
+            chain
+        }
     });
-    others.fold(spec, ListenerSpec::chain).chain(last.source("127.0.0.0/8")).into()
+    others
+        .fold(spec, ListenerSpec::chain)
+        .chain(last.source("127.0.0.0/8"))
+        .into()
 }
 
 /// mTLS with this many routes and as many policies, of which the last match.
@@ -43,23 +55,41 @@ impl Guard {
         let (Self::ByPath(count) | Self::ByHeader(count)) = self;
         let (mut routes, mut rbac) = (Vec::new(), RbacSpec::allow());
         for n in (1..count).chain([0]) {
-            let name = if n == 0 { "last".to_owned() } else { n.to_string() };
+            let name = if n == 0 {
+                "last".to_owned()
+            } else {
+                n.to_string()
+            };
             let (route, policy) = match self {
                 Self::ByHeader(_) => (
                     RouteSpec::path(UNARY).header(TENANT, &name),
-                    PolicySpec::any().path(UNARY).principal(CALLER).header(TENANT, &name),
+                    PolicySpec::any()
+                        .path(UNARY)
+                        .principal(CALLER)
+                        .header(TENANT, &name),
                 ),
-                Self::ByPath(_) if n == 0 => (RouteSpec::path(UNARY), PolicySpec::any().path(UNARY).principal(CALLER)),
+                Self::ByPath(_) if n == 0 => (
+                    RouteSpec::path(UNARY),
+                    PolicySpec::any().path(UNARY).principal(CALLER),
+                ),
                 Self::ByPath(_) => {
                     let (other, stranger) = (format!("{UNARY}{n}"), format!("{CALLER}{n}"));
-                    let (path, caller) = [(&*other, &*stranger), (UNARY, &stranger), (&other, CALLER)][n as usize % 3];
-                    (RouteSpec::path(&other), PolicySpec::any().path(path).principal(caller))
+                    let (path, caller) =
+                        [(&*other, &*stranger), (UNARY, &stranger), (&other, CALLER)]
+                            [n as usize % 3];
+                    (
+                        RouteSpec::path(&other),
+                        PolicySpec::any().path(path).principal(caller),
+                    )
                 }
             };
             routes.push(route);
             rbac = rbac.policy(&name, policy);
         }
-        ChainSpec::new("a").mtls("default").routes(RoutesSpec::new("r").host("*", routes)).rbac("authz", rbac)
+        ChainSpec::new("a")
+            .mtls("default")
+            .routes(RoutesSpec::new("r").host("*", routes))
+            .rbac("authz", rbac)
     }
 
     /// The same for every guard, so that their costs can be compared.

@@ -48,48 +48,93 @@ enum Worker {
 
 impl Load {
     pub(crate) async fn start(self, kind: Kind, programs: &Programs) -> Result<Run> {
-        self.warm_up(Server::start(kind, programs, Launch::Plain).await?).await
+        self.warm_up(Server::start(kind, programs, Launch::Plain).await?)
+            .await
     }
 
-    pub(crate) async fn count_instructions(self, kind: Kind, programs: &Programs) -> Result<Figures> {
-        let mut run = self.warm_up(Server::start(kind, programs, Launch::Callgrind).await?).await?;
+    pub(crate) async fn count_instructions(
+        self,
+        kind: Kind,
+        programs: &Programs,
+    ) -> Result<Figures> {
+        let mut run = self
+            .warm_up(Server::start(kind, programs, Launch::Callgrind).await?)
+            .await?;
         run.server.take_instructions()?;
         run.take_turn(COUNTED).await?;
-        Ok(vec![("each, outside the kernel", run.server.take_instructions()? / run.latencies.len() as f64)])
+        Ok(vec![(
+            "each, outside the kernel",
+            run.server.take_instructions()? / run.latencies.len() as f64,
+        )])
     }
 
     async fn warm_up(self, server: Server) -> Result<Run> {
         let plain = ChainSpec::new("a");
         let (chains, chain, is_mtls, call) = match self {
-            Self::Unary { guard: Some(guard), .. } => (1, guard.chain(), true, Guard::call()),
+            Self::Unary {
+                guard: Some(guard), ..
+            } => (1, guard.chain(), true, Guard::call()),
             Self::Unary { guard: None, .. } => (1, plain, false, Call::unary()),
-            Self::Connect { chains, is_mtls, .. } => {
-                (chains, if is_mtls { plain.mtls("default") } else { plain }, is_mtls, Call::unary())
-            }
+            Self::Connect {
+                chains, is_mtls, ..
+            } => (
+                chains,
+                if is_mtls {
+                    plain.mtls("default")
+                } else {
+                    plain
+                },
+                is_mtls,
+                Call::unary(),
+            ),
         };
-        let mut dial =
-            if matches!(self, Self::Connect { waits: true, .. }) { Dial::to(server.address) } else { server.dial() };
+        let mut dial = if matches!(self, Self::Connect { waits: true, .. }) {
+            Dial::to(server.address)
+        } else {
+            server.dial()
+        };
         if is_mtls {
             dial = dial.identity(&server.authority.issue(&[CALLER]));
-            dial.tls.iter_mut().for_each(|config| config.resumption = rustls::client::Resumption::disabled());
+            dial.tls
+                .iter_mut()
+                .for_each(|config| config.resumption = rustls::client::Resumption::disabled());
         }
-        server.plane.set(many_chains(server.spec(), chains, false, chain));
+        server
+            .plane
+            .set(many_chains(server.spec(), chains, false, chain));
         first_answer(&dial, &call).await?;
 
         let mut workers = Vec::new();
         match self {
-            Self::Unary { connections, calls_each, .. } => {
+            Self::Unary {
+                connections,
+                calls_each,
+                ..
+            } => {
                 for _ in 0..connections {
                     let worker = Worker::Calling(dial.connect().await?, call.clone());
                     workers.extend(std::iter::repeat_n(Arc::new(worker), calls_each));
                 }
             }
-            Self::Connect { .. } => workers.resize(CONNECTING_AT_ONCE, Arc::new(Worker::Connecting(dial.into()))),
+            Self::Connect { .. } => workers.resize(
+                CONNECTING_AT_ONCE,
+                Arc::new(Worker::Connecting(dial.into())),
+            ),
         }
-        let mut run =
-            Run { server, workers, latencies: Vec::new(), elapsed: Duration::ZERO, cpu_before: Duration::ZERO };
+        let mut run = Run {
+            server,
+            workers,
+            latencies: Vec::new(),
+            elapsed: Duration::ZERO,
+            cpu_before: Duration::ZERO,
+        };
         run.take_turn(WARM_UP).await?;
-        Ok(Run { latencies: Vec::new(), elapsed: Duration::ZERO, cpu_before: run.server.cpu()?, ..run })
+        Ok(Run {
+            latencies: Vec::new(),
+            elapsed: Duration::ZERO,
+            cpu_before: run.server.cpu()?,
+            ..run
+        })
     }
 }
 
@@ -133,7 +178,11 @@ impl Worker {
             Self::Calling(client, call) => checked(client, call).await,
             Self::Connecting(dial) => {
                 // Many sources, so that ports in TIME_WAIT do not run out.
-                let dial = dial.clone().from(&format!("127.1.{}.{}", fastrand::u8(..), fastrand::u8(1..255)));
+                let dial = dial.clone().from(&format!(
+                    "127.1.{}.{}",
+                    fastrand::u8(..),
+                    fastrand::u8(1..255)
+                ));
                 checked(&dial.connect().await?, &Call::unary()).await
             }
         }

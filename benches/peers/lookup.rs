@@ -28,11 +28,23 @@ pub(crate) fn build_go(programs: &Programs) -> Result<()> {
         "{{.Dir}}",
         "google.golang.org/grpc",
     ]))?;
-    let (copy, program) = (programs.folder.join("grpc-go"), programs.folder.join(GO_PROGRAM));
+    let (copy, program) = (
+        programs.folder.join("grpc-go"),
+        programs.folder.join(GO_PROGRAM),
+    );
     let _ = std::fs::remove_dir_all(&copy);
-    run(Command::new("cp").args(["-r", "--no-preserve=mode", module.trim()]).arg(&copy))?;
-    std::fs::copy("tests/interop/testdata/lookup_test.go", copy.join("internal/xds/server/lookup_cost_test.go"))?;
-    run(Command::new("go").current_dir(&copy).args(["test", "-c", "-o"]).arg(&program).arg("./internal/xds/server"))?;
+    run(Command::new("cp")
+        .args(["-r", "--no-preserve=mode", module.trim()])
+        .arg(&copy))?;
+    std::fs::copy(
+        "tests/interop/testdata/lookup_test.go",
+        copy.join("internal/xds/server/lookup_cost_test.go"),
+    )?;
+    run(Command::new("go")
+        .current_dir(&copy)
+        .args(["test", "-c", "-o"])
+        .arg(&program)
+        .arg("./internal/xds/server"))?;
     Ok(())
 }
 
@@ -41,18 +53,27 @@ pub(crate) fn measure(kind: Kind, chains: u32, programs: &Programs) -> Result<Fi
         let output = run(Command::new(programs.folder.join(GO_PROGRAM))
             .args(["-test.run=^TestLookupCost$", "-test.benchtime=300ms"])
             .env("CHAINS", chains.to_string()))?;
-        return Ok(vec![(NANOSECONDS, output.lines().next().unwrap_or_default().parse()?)]);
+        return Ok(vec![(
+            NANOSECONDS,
+            output.lines().next().unwrap_or_default().parse()?,
+        )]);
     }
     let local = SocketAddr::from(([127, 0, 0, 1], 80));
     let specs = (0..chains).map(|n| ChainSpec::new("a").source(&format!("{}/32", host(n))));
-    let listener = Validator::default()
-        .listener(Resource::from(specs.fold(ListenerSpec::new(local), ListenerSpec::chain)).bytes())?;
-    let remotes: Vec<SocketAddr> = (0..ADDRESSES).map(|_| (host(fastrand::u32(..chains)), 40_000).into()).collect();
+    let listener = Validator::default().listener(
+        Resource::from(specs.fold(ListenerSpec::new(local), ListenerSpec::chain)).bytes(),
+    )?;
+    let remotes: Vec<SocketAddr> = (0..ADDRESSES)
+        .map(|_| (host(fastrand::u32(..chains)), 40_000).into())
+        .collect();
     let began = Instant::now();
     for _ in 0..PASSES {
         for remote in &remotes {
             black_box(listener.chain_for(black_box(local), *remote)?);
         }
     }
-    Ok(vec![(NANOSECONDS, began.elapsed().as_secs_f64() * 1e9 / (PASSES * ADDRESSES) as f64)])
+    Ok(vec![(
+        NANOSECONDS,
+        began.elapsed().as_secs_f64() * 1e9 / (PASSES * ADDRESSES) as f64,
+    )])
 }

@@ -42,8 +42,13 @@ fn main() -> Result<()> {
     if !arguments.iter().any(|argument| argument == "--bench") {
         return Ok(());
     }
-    let words: Vec<_> = arguments.iter().filter(|argument| !argument.starts_with('-')).collect();
-    let rounds = std::env::var("ROUNDS").map_or(Ok(5), |rounds| rounds.parse()).map_err(|e| format!("ROUNDS: {e}"))?;
+    let words: Vec<_> = arguments
+        .iter()
+        .filter(|argument| !argument.starts_with('-'))
+        .collect();
+    let rounds = std::env::var("ROUNDS")
+        .map_or(Ok(5), |rounds| rounds.parse())
+        .map_err(|e| format!("ROUNDS: {e}"))?;
     let mut groups = rows::groups();
     for group in &mut groups {
         group.retain(|row| words.is_empty() || words.iter().any(|word| row.name.contains(*word)));
@@ -52,16 +57,29 @@ fn main() -> Result<()> {
         return Err(format!("no row has any of {words:?} in its name").into());
     }
     let programs = Programs::build()?;
-    if groups.iter().flatten().any(|row| matches!(row.work, Work::Lookup(_))) {
+    if groups
+        .iter()
+        .flatten()
+        .any(|row| matches!(row.work, Work::Lookup(_)))
+    {
         lookup::build_go(&programs)?;
     }
     server::pin_self()?;
 
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let mut report = Report::begin();
     for group in &groups {
         // Counts of instructions hardly vary, and are slow to take.
-        let rounds = if group.iter().all(|row| matches!(row.work, Work::Instructions(_))) { 1 } else { rounds };
+        let rounds = if group
+            .iter()
+            .all(|row| matches!(row.work, Work::Instructions(_)))
+        {
+            1
+        } else {
+            rounds
+        };
         for round in 0..rounds {
             runtime.block_on(run_round(group, round, &programs, &mut report))?;
         }
@@ -72,8 +90,16 @@ fn main() -> Result<()> {
 }
 
 /// Measures each server of each row once, all of them fresh. Another one goes first in each round.
-async fn run_round(group: &[Row], round: usize, programs: &Programs, report: &mut Report) -> Result<()> {
-    let runs: Vec<_> = group.iter().flat_map(|row| row.kinds.iter().map(move |&kind| (row, kind))).collect();
+async fn run_round(
+    group: &[Row],
+    round: usize,
+    programs: &Programs,
+    report: &mut Report,
+) -> Result<()> {
+    let runs: Vec<_> = group
+        .iter()
+        .flat_map(|row| row.kinds.iter().map(move |&kind| (row, kind)))
+        .collect();
     let blame = |row: &Row, kind: Kind, error| format!("{}, {kind:?}: {error}", row.name);
     let mut loaded = Vec::new();
     for &(row, kind) in runs.iter().cycle().skip(round).take(runs.len()) {
@@ -82,17 +108,29 @@ async fn run_round(group: &[Row], round: usize, programs: &Programs, report: &mu
             Work::Trial(trial) => trial.run(kind, programs).await,
             Work::Instructions(load) => load.count_instructions(kind, programs).await,
             Work::Load(load) => {
-                loaded.push((row, kind, load.start(kind, programs).await.map_err(|error| blame(row, kind, error))?));
+                loaded.push((
+                    row,
+                    kind,
+                    load.start(kind, programs)
+                        .await
+                        .map_err(|error| blame(row, kind, error))?,
+                ));
                 continue;
             }
         };
-        report.add(row.name, kind, figures.map_err(|error| blame(row, kind, error))?);
+        report.add(
+            row.name,
+            kind,
+            figures.map_err(|error| blame(row, kind, error))?,
+        );
     }
     for _ in 0..TURNS {
         // So that no server always inherits the same neighbour's leftovers in the kernel.
         fastrand::shuffle(&mut loaded);
         for (row, kind, run) in &mut loaded {
-            run.take_turn(TURN).await.map_err(|error| blame(row, *kind, error))?;
+            run.take_turn(TURN)
+                .await
+                .map_err(|error| blame(row, *kind, error))?;
         }
     }
     for (row, kind, run) in loaded {

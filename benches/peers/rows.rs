@@ -32,9 +32,21 @@ pub(crate) fn groups() -> Vec<Vec<Row>> {
     let load = |name, kinds, load| row(name, kinds, Work::Load(load));
     let count = |name, kinds, load| row(name, kinds, Work::Instructions(load));
     let trial = |name, kinds, trial| row(name, kinds, Work::Trial(trial));
-    let plain = |connections, calls_each| Load::Unary { connections, calls_each, guard: None };
-    let guarded = |guard| Load::Unary { connections: 4, calls_each: 8, guard: Some(guard) };
-    let connect = |chains, is_mtls, waits| Load::Connect { chains, is_mtls, waits };
+    let plain = |connections, calls_each| Load::Unary {
+        connections,
+        calls_each,
+        guard: None,
+    };
+    let guarded = |guard| Load::Unary {
+        connections: 4,
+        calls_each: 8,
+        guard: Some(guard),
+    };
+    let connect = |chains, is_mtls, waits| Load::Connect {
+        chains,
+        is_mtls,
+        waits,
+    };
     let listener = |chains, own_routes| Trial::Listener { chains, own_routes };
     vec![
         vec![
@@ -45,40 +57,104 @@ pub(crate) fn groups() -> Vec<Vec<Row>> {
         ],
         vec![
             load("unary, plaintext", ALL, plain(4, 8)),
-            load("unary, plaintext, one call per connection", ALL, plain(32, 1)),
+            load(
+                "unary, plaintext, one call per connection",
+                ALL,
+                plain(32, 1),
+            ),
         ],
         vec![
-            load("unary, mTLS, 1 route and policy", XDS, guarded(Guard::ByPath(1))),
-            load("unary, mTLS, 100 routes and policies", XDS, guarded(Guard::ByPath(100))),
-            load("unary, mTLS, 1000 routes and policies", XDS, guarded(Guard::ByPath(1000))),
-            load("unary, mTLS, 1000 of each by header", XDS, guarded(Guard::ByHeader(1000))),
+            load(
+                "unary, mTLS, 1 route and policy",
+                XDS,
+                guarded(Guard::ByPath(1)),
+            ),
+            load(
+                "unary, mTLS, 100 routes and policies",
+                XDS,
+                guarded(Guard::ByPath(100)),
+            ),
+            load(
+                "unary, mTLS, 1000 routes and policies",
+                XDS,
+                guarded(Guard::ByPath(1000)),
+            ),
+            load(
+                "unary, mTLS, 1000 of each by header",
+                XDS,
+                guarded(Guard::ByHeader(1000)),
+            ),
         ],
         vec![
             load("connection and RPC, 1 chain", ALL, connect(1, false, false)),
-            load("connection and RPC, 10000 chains", XDS, connect(10_000, false, false)),
-            load("connection, PING and RPC, 1 chain", ALL, connect(1, false, true)),
+            load(
+                "connection and RPC, 10000 chains",
+                XDS,
+                connect(10_000, false, false),
+            ),
+            load(
+                "connection, PING and RPC, 1 chain",
+                ALL,
+                connect(1, false, true),
+            ),
         ],
-        vec![load("connection and RPC, mTLS", XDS, connect(1, true, false))],
+        vec![load(
+            "connection and RPC, mTLS",
+            XDS,
+            connect(1, true, false),
+        )],
         vec![
             trial("Listener of 10000 chains", XDS, listener(10_000, false)),
             trial("Listener of 100000 chains", OURS, listener(100_000, false)),
-            trial("Listener of 10000 chains with own routes", XDS, listener(10_000, true)),
-            trial("edit to one of those chains", XDS, Trial::Edit { chains: 10_000 }),
+            trial(
+                "Listener of 10000 chains with own routes",
+                XDS,
+                listener(10_000, true),
+            ),
+            trial(
+                "edit to one of those chains",
+                XDS,
+                Trial::Edit { chains: 10_000 },
+            ),
             // grpc-go would build all 27 million combinations.
             trial("Listener of 300 x 300 x 300 entries", OURS, Trial::Cube),
         ],
         vec![
-            trial("idle connections, opened one by one", ALL, Trial::Idle { at_once: 1 }),
-            trial("idle connections, opened 100 at once", ALL, Trial::Idle { at_once: 100 }),
+            trial(
+                "idle connections, opened one by one",
+                ALL,
+                Trial::Idle { at_once: 1 },
+            ),
+            trial(
+                "idle connections, opened 100 at once",
+                ALL,
+                Trial::Idle { at_once: 100 },
+            ),
         ],
-        vec![trial("30 changes to another chain, 100 connections", XDS, Trial::OtherChain)],
+        vec![trial(
+            "30 changes to another chain, 100 connections",
+            XDS,
+            Trial::OtherChain,
+        )],
         vec![trial("out of descriptors", ALL, Trial::NoDescriptors)],
         vec![
             count("instructions: unary, plaintext", RUST, plain(4, 8)),
             count("instructions: one call per connection", RUST, plain(32, 1)),
-            count("instructions: mTLS, 1 route and policy", OURS, guarded(Guard::ByPath(1))),
-            count("instructions: mTLS, 1000 of each", OURS, guarded(Guard::ByPath(1000))),
-            count("instructions: connection and RPC", RUST, connect(1, false, false)),
+            count(
+                "instructions: mTLS, 1 route and policy",
+                OURS,
+                guarded(Guard::ByPath(1)),
+            ),
+            count(
+                "instructions: mTLS, 1000 of each",
+                OURS,
+                guarded(Guard::ByPath(1000)),
+            ),
+            count(
+                "instructions: connection and RPC",
+                RUST,
+                connect(1, false, false),
+            ),
         ],
     ]
 }
@@ -100,17 +176,30 @@ pub(crate) enum Base {
 }
 
 pub(crate) fn targets() -> Vec<Target> {
-    let (go, tonic, one_policy) =
-        (Base::Peer(Kind::Go), Base::Peer(Kind::Tonic), Base::Row("unary, mTLS, 1 route and policy"));
+    let (go, tonic, one_policy) = (
+        Base::Peer(Kind::Go),
+        Base::Peer(Kind::Tonic),
+        Base::Row("unary, mTLS, 1 route and policy"),
+    );
     let targets = [
         ("lookup among 10000", NANOSECONDS, go, 0.001),
-        ("lookup among 100000", NANOSECONDS, Base::Row("lookup among 100"), 4.0),
+        (
+            "lookup among 100000",
+            NANOSECONDS,
+            Base::Row("lookup among 100"),
+            4.0,
+        ),
         ("unary, plaintext", CPU, tonic, 1.0),
         ("unary, plaintext", CPU, go, 1.0),
         ("unary, plaintext, one call per connection", CPU, tonic, 1.0),
         ("unary, plaintext, one call per connection", CPU, go, 1.0),
         ("unary, mTLS, 100 routes and policies", CPU, go, 0.6),
-        ("unary, mTLS, 1000 routes and policies", CPU, one_policy, 1.2),
+        (
+            "unary, mTLS, 1000 routes and policies",
+            CPU,
+            one_policy,
+            1.2,
+        ),
         ("unary, mTLS, 1000 of each by header", CPU, one_policy, 1.2),
         ("connection and RPC, 1 chain", CPU, go, 0.6),
         ("connection and RPC, 10000 chains", CPU, go, 0.6),
@@ -118,15 +207,62 @@ pub(crate) fn targets() -> Vec<Target> {
         ("connection and RPC, mTLS", CPU, go, 1.0),
         ("Listener of 10000 chains", FIRST_RPC, go, 0.25),
         ("Listener of 10000 chains", RESIDENT, go, 0.5),
-        ("Listener of 10000 chains with own routes", FIRST_RPC, go, 0.25),
-        ("Listener of 10000 chains with own routes", RESIDENT, go, 0.5),
-        ("Listener of 100000 chains", FIRST_RPC, Base::Row("Listener of 10000 chains"), 12.0),
-        ("Listener of 300 x 300 x 300 entries", FIRST_RPC, Base::None, 100.0),
-        ("Listener of 300 x 300 x 300 entries", RESIDENT, Base::None, 50.0),
-        ("idle connections, opened one by one", RESIDENT_EACH, tonic, 1.0),
-        ("idle connections, opened 100 at once", RESIDENT_EACH, tonic, 1.0),
-        ("30 changes to another chain, 100 connections", DROPPED, Base::None, 0.0),
+        (
+            "Listener of 10000 chains with own routes",
+            FIRST_RPC,
+            go,
+            0.25,
+        ),
+        (
+            "Listener of 10000 chains with own routes",
+            RESIDENT,
+            go,
+            0.5,
+        ),
+        (
+            "Listener of 100000 chains",
+            FIRST_RPC,
+            Base::Row("Listener of 10000 chains"),
+            12.0,
+        ),
+        (
+            "Listener of 300 x 300 x 300 entries",
+            FIRST_RPC,
+            Base::None,
+            100.0,
+        ),
+        (
+            "Listener of 300 x 300 x 300 entries",
+            RESIDENT,
+            Base::None,
+            50.0,
+        ),
+        (
+            "idle connections, opened one by one",
+            RESIDENT_EACH,
+            tonic,
+            1.0,
+        ),
+        (
+            "idle connections, opened 100 at once",
+            RESIDENT_EACH,
+            tonic,
+            1.0,
+        ),
+        (
+            "30 changes to another chain, 100 connections",
+            DROPPED,
+            Base::None,
+            0.0,
+        ),
         ("out of descriptors", CORE, Base::None, 2.0),
     ];
-    targets.map(|(row, measure, base, most)| Target { row, measure, base, most }).into()
+    targets
+        .map(|(row, measure, base, most)| Target {
+            row,
+            measure,
+            base,
+            most,
+        })
+        .into()
 }

@@ -38,7 +38,9 @@ pub(crate) struct Programs {
 }
 
 pub(crate) fn run(command: &mut Command) -> Result<String> {
-    let output = command.output().map_err(|error| format!("{command:?}: {error}"))?;
+    let output = command
+        .output()
+        .map_err(|error| format!("{command:?}: {error}"))?;
     if !output.status.success() {
         eprint!("{}", String::from_utf8_lossy(&output.stderr));
         return Err(format!("{command:?} failed").into());
@@ -48,8 +50,18 @@ pub(crate) fn run(command: &mut Command) -> Result<String> {
 
 impl Programs {
     pub(crate) fn build() -> Result<Self> {
-        let folder = std::env::current_exe()?.ancestors().nth(2).map(Path::to_owned).ok_or("no target folder")?;
-        run(Command::new(env!("CARGO")).args(["build", "--quiet", "--release", "--example", "echo_server"]))?;
+        let folder = std::env::current_exe()?
+            .ancestors()
+            .nth(2)
+            .map(Path::to_owned)
+            .ok_or("no target folder")?;
+        run(Command::new(env!("CARGO")).args([
+            "build",
+            "--quiet",
+            "--release",
+            "--example",
+            "echo_server",
+        ]))?;
         run(Command::new("go")
             .current_dir("tests/interop")
             .args(["build", "-o"])
@@ -60,14 +72,23 @@ impl Programs {
 }
 
 pub(crate) fn pin_self() -> Result<()> {
-    run(Command::new("taskset").args(["--all-tasks", "--pid", "--cpu-list", "1", &std::process::id().to_string()]))
-        .map(drop)
+    run(Command::new("taskset").args([
+        "--all-tasks",
+        "--pid",
+        "--cpu-list",
+        "1",
+        &std::process::id().to_string(),
+    ]))
+    .map(drop)
 }
 
 /// The same service with no xDS.
 #[tokio::main]
 pub(crate) async fn plain_tonic(address: SocketAddr) -> Result<()> {
-    Ok(tonic::transport::Server::builder().add_service(crate::echo::EchoServer::default()).serve(address).await?)
+    Ok(tonic::transport::Server::builder()
+        .add_service(crate::echo::EchoServer::default())
+        .serve(address)
+        .await?)
 }
 
 pub(crate) struct Server {
@@ -81,10 +102,15 @@ pub(crate) struct Server {
 impl Server {
     /// Returns once it has subscribed, or for plain tonic once it serves.
     pub(crate) async fn start(kind: Kind, programs: &Programs, launch: Launch) -> Result<Self> {
-        let (plane, authority, folder) = (ControlPlane::start().await?, Authority::new(), tempfile::tempdir()?);
+        let (plane, authority, folder) = (
+            ControlPlane::start().await?,
+            Authority::new(),
+            tempfile::tempdir()?,
+        );
         let certificate = authority.issue(&["localhost"]);
-        let write =
-            |name: &str, text: &str| std::fs::write(folder.path().join(name), text).map(|()| folder.path().join(name));
+        let write = |name: &str, text: &str| {
+            std::fs::write(folder.path().join(name), text).map(|()| folder.path().join(name))
+        };
         let mut bootstrap: Value = serde_json::from_str(&plane.bootstrap_json())?;
         bootstrap["certificate_providers"] = json!({"default": {"plugin_name": "file_watcher", "config": {
             "certificate_file": write("cert", certificate.pem())?,
@@ -93,28 +119,53 @@ impl Server {
         }}});
 
         let address = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?;
-        let descriptors = if launch == Launch::FewDescriptors { 64 } else { 4096 };
+        let descriptors = if launch == Launch::FewDescriptors {
+            64
+        } else {
+            4096
+        };
         let mut command = Command::new("sh");
-        command.args(["-c", &format!("ulimit -n {descriptors} && exec taskset --cpu-list 0 \"$@\""), "sh"]);
+        command.args([
+            "-c",
+            &format!("ulimit -n {descriptors} && exec taskset --cpu-list 0 \"$@\""),
+            "sh",
+        ]);
         if launch == Launch::Callgrind {
             run(Command::new("valgrind").arg("--version"))?;
-            command
-                .args(["valgrind", "--tool=callgrind"])
-                .arg(format!("--callgrind-out-file={}/counts", folder.path().display()));
+            command.args(["valgrind", "--tool=callgrind"]).arg(format!(
+                "--callgrind-out-file={}/counts",
+                folder.path().display()
+            ));
         }
         match kind {
-            Kind::Ours => command.arg(programs.folder.join("examples/echo_server")).arg("--xds-credentials"),
-            Kind::Go => command.arg(programs.folder.join("go_server")).arg("--xds-credentials"),
+            Kind::Ours => command
+                .arg(programs.folder.join("examples/echo_server"))
+                .arg("--xds-credentials"),
+            Kind::Go => command
+                .arg(programs.folder.join("go_server"))
+                .arg("--xds-credentials"),
             Kind::Tonic => command.arg(std::env::current_exe()?),
         };
         command
             .args(["--listen", &address.to_string()])
             .env_remove("GRPC_XDS_BOOTSTRAP")
             .env("GRPC_XDS_BOOTSTRAP_CONFIG", bootstrap.to_string());
-        let server = Self { plane, authority, address, process: command.stderr(Stdio::null()).spawn()?, folder };
+        let server = Self {
+            plane,
+            authority,
+            address,
+            process: command.stderr(Stdio::null()).spawn()?,
+            folder,
+        };
         match kind {
             Kind::Tonic => drop(first_answer(&server.dial(), &Call::unary()).await?),
-            _ => drop(tokio::time::timeout(Duration::from_secs(30), server.plane.wait_for_request(|_| true)).await?),
+            _ => drop(
+                tokio::time::timeout(
+                    Duration::from_secs(30),
+                    server.plane.wait_for_request(|_| true),
+                )
+                .await?,
+            ),
         }
         Ok(server)
     }
@@ -130,26 +181,43 @@ impl Server {
     /// User and system time, including that of threads that have ended.
     pub(crate) fn cpu(&self) -> Result<Duration> {
         #[cfg(target_os = "linux")]
-        return Ok(nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(self.process.id().try_into()?))?
-            .now()?
-            .into());
+        return Ok(nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(
+            self.process.id().try_into()?,
+        ))?
+        .now()?
+        .into());
         #[cfg(not(target_os = "linux"))]
         Err("this benchmark needs Linux".into())
     }
 
     /// Under callgrind: how many it has run since the last call.
     pub(crate) fn take_instructions(&self) -> Result<f64> {
-        run(Command::new("vgdb").arg(format!("--pid={}", self.process.id())).arg("dump"))?;
+        run(Command::new("vgdb")
+            .arg(format!("--pid={}", self.process.id()))
+            .arg("dump"))?;
         let dumps = (1..).map(|number| self.folder.path().join(format!("counts.{number}")));
-        let dump =
-            std::fs::read_to_string(dumps.take_while(|dump| dump.exists()).last().ok_or("callgrind wrote nothing")?)?;
-        Ok(dump.lines().find_map(|line| line.strip_prefix("totals: ")).ok_or("callgrind gave no total")?.parse()?)
+        let dump = std::fs::read_to_string(
+            dumps
+                .take_while(|dump| dump.exists())
+                .last()
+                .ok_or("callgrind wrote nothing")?,
+        )?;
+        Ok(dump
+            .lines()
+            .find_map(|line| line.strip_prefix("totals: "))
+            .ok_or("callgrind gave no total")?
+            .parse()?)
     }
 
     /// A field of `/proc/PID/status`.
     pub(crate) fn kib(&self, field: &str) -> Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
-        Ok(status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB")).ok_or(field)?.trim().parse()?)
+        Ok(status
+            .lines()
+            .find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"))
+            .ok_or(field)?
+            .trim()
+            .parse()?)
     }
 }
 

@@ -38,27 +38,52 @@ pub(crate) enum Trial {
 
 impl Trial {
     pub(crate) async fn run(self, kind: Kind, programs: &Programs) -> Result<Figures> {
-        let launch = if matches!(self, Self::NoDescriptors) { Launch::FewDescriptors } else { Launch::Plain };
+        let launch = if matches!(self, Self::NoDescriptors) {
+            Launch::FewDescriptors
+        } else {
+            Launch::Plain
+        };
         let server = &Server::start(kind, programs, launch).await?;
         let (dial, call, plain) = (&server.dial(), &Call::unary(), || ChainSpec::new("a"));
         let serve = |chains, own_routes| {
-            activate(server, many_chains(server.spec(), chains, own_routes, plain()), first_answer(dial, call))
+            activate(
+                server,
+                many_chains(server.spec(), chains, own_routes, plain()),
+                first_answer(dial, call),
+            )
         };
         match self {
             Self::Listener { chains, own_routes } => serve(chains, own_routes).await,
             Self::Edit { chains } => {
-                let (before, after) = (plain().routes(tagged("before")), plain().routes(tagged("after")));
-                server.plane.set(many_chains(server.spec(), chains, true, before));
+                let (before, after) = (
+                    plain().routes(tagged("before")),
+                    plain().routes(tagged("after")),
+                );
+                server
+                    .plane
+                    .set(many_chains(server.spec(), chains, true, before));
                 first_answer(dial, &Call::unary().authority("before")).await?;
                 let call = Call::unary().authority("after");
-                activate(server, many_chains(server.spec(), chains, true, after), first_answer(dial, &call)).await
+                activate(
+                    server,
+                    many_chains(server.spec(), chains, true, after),
+                    first_answer(dial, &call),
+                )
+                .await
             }
             Self::Cube => {
                 let range = |n| format!("{}/32", host(n));
-                let cube = (1..300).fold(plain(), |chain, n| chain.destination(&range(n)).source(&range(n)));
-                let cube = (20_000..20_300).fold(cube.destination("127.0.0.0/8"), ChainSpec::source_port);
-                activate(server, many_chains(server.spec(), 1, false, cube), first_answer_from(20_000..20_300, dial))
-                    .await
+                let cube = (1..300).fold(plain(), |chain, n| {
+                    chain.destination(&range(n)).source(&range(n))
+                });
+                let cube =
+                    (20_000..20_300).fold(cube.destination("127.0.0.0/8"), ChainSpec::source_port);
+                activate(
+                    server,
+                    many_chains(server.spec(), 1, false, cube),
+                    first_answer_from(20_000..20_300, dial),
+                )
+                .await
             }
             Self::Idle { at_once } => {
                 serve(1, false).await?;
@@ -84,7 +109,10 @@ async fn activate<T>(
     let began = Instant::now();
     server.plane.set(listener);
     answered.await?;
-    Ok(vec![(FIRST_RPC, began.elapsed().as_secs_f64() * 1e3), (RESIDENT, server.kib("VmRSS:")? / 1024.0)])
+    Ok(vec![
+        (FIRST_RPC, began.elapsed().as_secs_f64() * 1e3),
+        (RESIDENT, server.kib("VmRSS:")? / 1024.0),
+    ])
 }
 
 /// Each has had one RPC.
@@ -97,13 +125,22 @@ async fn idle(server: &Server, dial: &Dial, at_once: usize) -> Result<Figures> {
             before = [server.kib("VmRSS:")?, server.kib("VmData:")?];
         }
         let open = |dial: Dial| async move { first_answer(&dial, &Call::unary()).await };
-        for client in JoinSet::from_iter(std::iter::repeat_n(dial.clone(), at_once).map(open)).join_all().await {
+        for client in JoinSet::from_iter(std::iter::repeat_n(dial.clone(), at_once).map(open))
+            .join_all()
+            .await
+        {
             clients.push(client?);
         }
     }
     Ok(vec![
-        (RESIDENT_EACH, (server.kib("VmRSS:")? - before[0]) / MORE as f64),
-        ("KiB mapped each", (server.kib("VmData:")? - before[1]) / MORE as f64),
+        (
+            RESIDENT_EACH,
+            (server.kib("VmRSS:")? - before[0]) / MORE as f64,
+        ),
+        (
+            "KiB mapped each",
+            (server.kib("VmData:")? - before[1]) / MORE as f64,
+        ),
     ])
 }
 
@@ -115,7 +152,10 @@ async fn exhaust_descriptors(server: &Server, dial: &Dial) -> Result<Figures> {
     }
     let before = server.cpu()?;
     tokio::time::sleep(WATCHED).await;
-    Ok(vec![(CORE, 100.0 * (server.cpu()? - before).div_duration_f64(WATCHED))])
+    Ok(vec![(
+        CORE,
+        100.0 * (server.cpu()? - before).div_duration_f64(WATCHED),
+    )])
 }
 
 async fn change_other_chain(server: &Server, dial: &Dial) -> Result<Figures> {
@@ -124,9 +164,20 @@ async fn change_other_chain(server: &Server, dial: &Dial) -> Result<Figures> {
         clients.push(first_answer(dial, &Call::unary()).await?);
     }
     for tag in (0..30).map(|change| format!("v{change}")) {
-        let other = ChainSpec::new("other").source("127.0.0.2/32").routes(tagged(&tag));
-        server.plane.set(server.spec().chain(ChainSpec::new("a").source("127.0.0.0/8")).chain(other));
-        first_answer(&dial.clone().from("127.0.0.2"), &Call::unary().authority(&tag)).await?;
+        let other = ChainSpec::new("other")
+            .source("127.0.0.2/32")
+            .routes(tagged(&tag));
+        server.plane.set(
+            server
+                .spec()
+                .chain(ChainSpec::new("a").source("127.0.0.0/8"))
+                .chain(other),
+        );
+        first_answer(
+            &dial.clone().from("127.0.0.2"),
+            &Call::unary().authority(&tag),
+        )
+        .await?;
         tokio::time::sleep(Duration::from_millis(20)).await;
         for client in &mut clients {
             if checked(client, &Call::unary()).await.is_err() {
@@ -143,8 +194,15 @@ async fn first_answer_from(ports: std::ops::Range<u16>, dial: &Dial) -> Result<(
         let socket = tokio::net::TcpSocket::new_v4()?;
         socket.bind(([127, 2, fastrand::u8(..), fastrand::u8(1..255)], port).into())?;
         socket.set_nodelay(true)?;
-        let attempt =
-            async { checked(&dial.handshake(socket.connect(dial.to).await?, dial.to).await?, &Call::unary()).await };
+        let attempt = async {
+            checked(
+                &dial
+                    .handshake(socket.connect(dial.to).await?, dial.to)
+                    .await?,
+                &Call::unary(),
+            )
+            .await
+        };
         if attempt.await.is_ok() {
             return Ok(());
         }

@@ -27,7 +27,9 @@ pub struct Message {
 
 impl From<&str> for Message {
     fn from(text: &str) -> Self {
-        Self { message: text.into() }
+        Self {
+            message: text.into(),
+        }
     }
 }
 
@@ -55,15 +57,21 @@ impl tower::Service<http::Request<Body>> for EchoServer {
     }
 
     fn call(&mut self, request: http::Request<Body>) -> Self::Future {
-        let (reply, mut grpc) = (self.0, tonic::server::Grpc::new(ProstCodec::<Message, Message>::default()));
+        let (reply, mut grpc) = (
+            self.0,
+            tonic::server::Grpc::new(ProstCodec::<Message, Message>::default()),
+        );
         match request.uri().path() {
             UNARY => {
-                let method = service_fn(move |request| std::future::ready(Ok(Response::new(reply(request)))));
+                let method = service_fn(move |request| {
+                    std::future::ready(Ok(Response::new(reply(request))))
+                });
                 Box::pin(async move { Ok(grpc.unary(method, request).await) })
             }
             STREAMING => {
-                let echo =
-                    |request: Request<Streaming<Message>>| std::future::ready(Ok(Response::new(request.into_inner())));
+                let echo = |request: Request<Streaming<Message>>| {
+                    std::future::ready(Ok(Response::new(request.into_inner())))
+                };
                 Box::pin(async move { Ok(grpc.streaming(service_fn(echo), request).await) })
             }
             _ => Box::pin(async { Ok(Status::unimplemented("").into_http()) }),
@@ -74,8 +82,13 @@ impl tower::Service<http::Request<Body>> for EchoServer {
 /// Calls `UnaryEcho`.
 pub async fn unary(channel: &Channel, request: Request<Message>) -> Result<String, Status> {
     let mut grpc = ready(channel).await?;
-    let response =
-        grpc.unary::<_, Message, _>(request, PathAndQuery::from_static(UNARY), ProstCodec::default()).await?;
+    let response = grpc
+        .unary::<_, Message, _>(
+            request,
+            PathAndQuery::from_static(UNARY),
+            ProstCodec::default(),
+        )
+        .await?;
     Ok(response.into_inner().message)
 }
 
@@ -89,14 +102,28 @@ impl EchoStream {
     pub async fn open(channel: &Channel) -> Result<Self, Status> {
         let ((requests, outgoing), mut grpc) = (mpsc::channel(1), ready(channel).await?);
         let request = Request::new(ReceiverStream::new(outgoing));
-        let response = grpc.streaming(request, PathAndQuery::from_static(STREAMING), ProstCodec::default()).await?;
-        Ok(Self { requests, responses: response.into_inner() })
+        let response = grpc
+            .streaming(
+                request,
+                PathAndQuery::from_static(STREAMING),
+                ProstCodec::default(),
+            )
+            .await?;
+        Ok(Self {
+            requests,
+            responses: response.into_inner(),
+        })
     }
 
     pub async fn echo(&mut self, text: &str) -> Result<String, Status> {
         // If the call is over, the response says why.
         let _ = self.requests.send(text.into()).await;
-        Ok(self.responses.message().await?.ok_or_else(|| Status::aborted("the stream ended"))?.message)
+        Ok(self
+            .responses
+            .message()
+            .await?
+            .ok_or_else(|| Status::aborted("the stream ended"))?
+            .message)
     }
 
     pub async fn finish(mut self) -> Result<(), Status> {
@@ -107,6 +134,8 @@ impl EchoStream {
 
 async fn ready(channel: &Channel) -> Result<tonic::client::Grpc<Channel>, Status> {
     let mut grpc = tonic::client::Grpc::new(channel.clone());
-    grpc.ready().await.map_err(|error| Status::unavailable(error.to_string()))?;
+    grpc.ready()
+        .await
+        .map_err(|error| Status::unavailable(error.to_string()))?;
     Ok(grpc)
 }

@@ -45,14 +45,22 @@ impl Readiness {
         }
         let mut statuses = self.listeners.iter().map(ListenerHandle::status);
         let all_work = statuses.all(|status| status.is_ready() && status.obstacle().is_none());
-        if all_work && !self.listeners.is_empty() { ServingStatus::Serving } else { ServingStatus::NotServing }
+        if all_work && !self.listeners.is_empty() {
+            ServingStatus::Serving
+        } else {
+            ServingStatus::NotServing
+        }
     }
 
     fn list(&self) -> HealthListResponse {
         // Asked once, so that the entries agree.
         let status = self.of(WHOLE_SERVER).into();
         let names = self.names.iter().cloned().chain([WHOLE_SERVER.to_owned()]);
-        HealthListResponse { statuses: names.map(|name| (name, HealthCheckResponse { status })).collect() }
+        HealthListResponse {
+            statuses: names
+                .map(|name| (name, HealthCheckResponse { status }))
+                .collect(),
+        }
     }
 }
 
@@ -60,24 +68,41 @@ impl Readiness {
 impl Health for Readiness {
     type WatchStream = BoxStream<HealthCheckResponse>;
 
-    async fn check(&self, request: Request<HealthCheckRequest>) -> Result<Response<HealthCheckResponse>, Status> {
+    async fn check(
+        &self,
+        request: Request<HealthCheckRequest>,
+    ) -> Result<Response<HealthCheckResponse>, Status> {
         match self.of(&request.get_ref().service) {
             ServingStatus::ServiceUnknown => Err(Status::not_found("unknown service")),
-            status => Ok(Response::new(HealthCheckResponse { status: status.into() })),
+            status => Ok(Response::new(HealthCheckResponse {
+                status: status.into(),
+            })),
         }
     }
 
-    async fn watch(&self, request: Request<HealthCheckRequest>) -> Result<Response<Self::WatchStream>, Status> {
+    async fn watch(
+        &self,
+        request: Request<HealthCheckRequest>,
+    ) -> Result<Response<Self::WatchStream>, Status> {
         let readiness = self.clone();
         let service = request.into_inner().service;
-        let changes: StreamMap<_, _> = self.listeners.iter().map(ListenerHandle::changes).enumerate().collect();
+        let changes: StreamMap<_, _> = self
+            .listeners
+            .iter()
+            .map(ListenerHandle::changes)
+            .enumerate()
+            .collect();
         // A watch answers at once, and never ends, even with no listener to follow.
-        let moments = tokio_stream::once(()).chain(changes.map(drop)).chain(tokio_stream::pending());
+        let moments = tokio_stream::once(())
+            .chain(changes.map(drop))
+            .chain(tokio_stream::pending());
         let mut last = None;
         let updates = moments.filter_map(move |()| {
             let status = readiness.of(&service);
             let is_news = last.replace(status) != Some(status);
-            is_news.then_some(Ok(HealthCheckResponse { status: status.into() }))
+            is_news.then_some(Ok(HealthCheckResponse {
+                status: status.into(),
+            }))
         });
         Ok(Response::new(Box::pin(updates)))
     }
@@ -101,8 +126,9 @@ impl Service<http::Request<Body>> for HealthService {
         if request.uri().path() != LIST_PATH {
             return HealthServer::from_arc(readiness).call(request);
         }
-        let list =
-            service_fn(move |_: Request<()>| std::future::ready(Ok::<_, Status>(Response::new(readiness.list()))));
+        let list = service_fn(move |_: Request<()>| {
+            std::future::ready(Ok::<_, Status>(Response::new(readiness.list())))
+        });
         Box::pin(async move { Ok(Grpc::new(ProstCodec::default()).unary(list, request).await) })
     }
 }

@@ -63,7 +63,8 @@ impl Bootstrap {
             (Some(path), _) => Self::from_file(path),
             (None, Some(json)) => {
                 let text = json.to_str().ok_or_else(|| "it is not UTF-8".to_owned());
-                text.and_then(Self::parse).map_err(|cause| invalid(format_args!("in {JSON_VARIABLE}: {cause}")))
+                text.and_then(Self::parse)
+                    .map_err(|cause| invalid(format_args!("in {JSON_VARIABLE}: {cause}")))
             }
             (None, None) => Err(invalid(format_args!(
                 "not found: set {PATH_VARIABLE} to its path, or {JSON_VARIABLE} to the JSON itself"
@@ -96,7 +97,10 @@ impl Bootstrap {
                 Ok(document) => return Self::from_document(path, &document),
                 Err(error) => error,
             };
-            let Some(left) = patience.checked_sub(began.elapsed()).filter(|left| !left.is_zero()) else {
+            let Some(left) = patience
+                .checked_sub(began.elapsed())
+                .filter(|left| !left.is_zero())
+            else {
                 return Err(error.about(format_args!("after waiting {patience:?}")));
             };
             if !std::mem::replace(&mut logged, true) {
@@ -118,12 +122,20 @@ impl Bootstrap {
 
     /// The name of the Listener resource for a socket bound to `address`.
     pub fn listener_name(&self, address: SocketAddr) -> Result<String, Error> {
-        let missing = || invalid(format_args!("has no {TEMPLATE_FIELD}, which a server needs"));
-        Ok(name::expand(self.template.as_deref().ok_or_else(missing)?, address))
+        let missing = || {
+            invalid(format_args!(
+                "has no {TEMPLATE_FIELD}, which a server needs"
+            ))
+        };
+        Ok(name::expand(
+            self.template.as_deref().ok_or_else(missing)?,
+            address,
+        ))
     }
 
     fn from_document(path: &Path, document: &Value) -> Result<Self, Error> {
-        Self::read(&Field::root(document)).map_err(|cause| invalid(format_args!("{}: {cause}", path.display())))
+        Self::read(&Field::root(document))
+            .map_err(|cause| invalid(format_args!("{}: {cause}", path.display())))
     }
 
     fn parse(text: &str) -> Result<Self, String> {
@@ -138,19 +150,29 @@ impl Bootstrap {
         let mut authorities = BTreeMap::new();
         for (name, authority) in root.get("authorities")?.entries()? {
             let template = authority.get("client_listener_resource_name_template")?;
-            if template.text()?.is_some_and(|template| authority_of(template).as_deref() != Some(name)) {
+            if template
+                .text()?
+                .is_some_and(|template| authority_of(template).as_deref() != Some(name))
+            {
                 return Err(template.fault(format_args!("it must start with xdstp://{name}/")));
             }
             let own = ServerConfig::read_list(&authority)?;
-            authorities.insert(name.to_owned(), if own.is_empty() { servers.clone() } else { own });
+            authorities.insert(
+                name.to_owned(),
+                if own.is_empty() { servers.clone() } else { own },
+            );
         }
         let template = root.get(TEMPLATE_FIELD)?;
-        if let Some(authority) = template.text()?.and_then(authority_of).filter(|name| !authorities.contains_key(name))
+        if let Some(authority) = template
+            .text()?
+            .and_then(authority_of)
+            .filter(|name| !authorities.contains_key(name))
         {
             return Err(template.fault(format_args!("{authority:?} is not listed in authorities")));
         }
         let providers = root.get("certificate_providers")?.entries()?.into_iter();
-        let providers = providers.map(|(name, entry)| Ok((name.to_owned(), Provider::read(&entry)?)));
+        let providers =
+            providers.map(|(name, entry)| Ok((name.to_owned(), Provider::read(&entry)?)));
         Ok(Self {
             providers: providers.collect::<Result<_, String>>()?,
             node: Node::read(&root.get("node")?)?,
@@ -163,9 +185,15 @@ impl Bootstrap {
 
 impl Node {
     fn read(node: &Field<'_>) -> Result<Self, String> {
-        let text = |parent: &Field<'_>, name| Ok::<_, String>(parent.get(name)?.text()?.unwrap_or_default().to_owned());
+        let text = |parent: &Field<'_>, name| {
+            Ok::<_, String>(parent.get(name)?.text()?.unwrap_or_default().to_owned())
+        };
         let place = node.get("locality")?;
-        let locality = [text(&place, "region")?, text(&place, "zone")?, text(&place, "sub_zone")?];
+        let locality = [
+            text(&place, "region")?,
+            text(&place, "zone")?,
+            text(&place, "sub_zone")?,
+        ];
         Ok(Self {
             id: text(node, "id")?,
             cluster: text(node, "cluster")?,
@@ -181,7 +209,9 @@ impl Provider {
             "file_watcher" => {
                 let config = entry.get("config")?;
                 let files = server::read_files(&config)?;
-                files.map(Self::FileWatcher).ok_or_else(|| config.fault("it names no file"))
+                files
+                    .map(Self::FileWatcher)
+                    .ok_or_else(|| config.fault("it names no file"))
             }
             plugin => Ok(Self::Unknown(plugin.to_owned())),
         }
@@ -193,7 +223,8 @@ fn variable(name: &str) -> Option<OsString> {
 }
 
 fn read_document(path: &Path) -> Result<Value, Error> {
-    let text = text::read_file(path, Limits::default().budget(Limit::FileBytes)).map_err(invalid)?;
+    let text =
+        text::read_file(path, Limits::default().budget(Limit::FileBytes)).map_err(invalid)?;
     json::parse(&text).map_err(|cause| invalid(format_args!("{}: {cause}", path.display())))
 }
 

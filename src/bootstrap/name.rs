@@ -11,7 +11,10 @@ const NOT_IN_PATH: &AsciiSet = &CONTROLS.add(b'[').add(b']').add(b'%');
 pub(super) fn expand(template: &str, address: SocketAddr) -> String {
     let address = address.to_string();
     if template.starts_with("xdstp:") {
-        template.replace("%s", &utf8_percent_encode(&address, NOT_IN_PATH).to_string())
+        template.replace(
+            "%s",
+            &utf8_percent_encode(&address, NOT_IN_PATH).to_string(),
+        )
     } else {
         template.replace("%s", &address)
     }
@@ -20,8 +23,15 @@ pub(super) fn expand(template: &str, address: SocketAddr) -> String {
 /// The authority of an `xdstp:` name. Other names have none.
 pub(crate) fn authority_of(name: &str) -> Option<String> {
     let rest = name.strip_prefix("xdstp:")?;
-    let authority = rest.strip_prefix("//").and_then(|rest| rest.split_once('/')).map_or("", |parts| parts.0);
-    Some(percent_decode_str(authority).decode_utf8_lossy().into_owned())
+    let authority = rest
+        .strip_prefix("//")
+        .and_then(|rest| rest.split_once('/'))
+        .map_or("", |parts| parts.0);
+    Some(
+        percent_decode_str(authority)
+            .decode_utf8_lossy()
+            .into_owned(),
+    )
 }
 
 /// Sorts the query parameters of an `xdstp:` name. Of a repeated key the last value stays.
@@ -34,10 +44,14 @@ pub(crate) fn canonical_name(name: &str) -> String {
     if by_key.is_empty() {
         return path.to_owned();
     }
-    format!("{path}?{}", by_key.into_values().collect::<Vec<_>>().join("&"))
+    format!(
+        "{path}?{}",
+        by_key.into_values().collect::<Vec<_>>().join("&")
+    )
 }
 
 /// An `xdstp:` name with its escapes decoded, for comparison only. Other names have no escapes.
 pub(crate) fn unescaped(name: &str) -> Option<Vec<u8>> {
-    name.starts_with("xdstp:").then(|| percent_decode_str(name).collect())
+    name.starts_with("xdstp:")
+        .then(|| percent_decode_str(name).collect())
 }

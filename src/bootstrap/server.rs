@@ -35,7 +35,12 @@ pub(crate) struct Features {
 
 impl ServerConfig {
     pub(super) fn read_list(parent: &Field<'_>) -> Result<Vec<Self>, String> {
-        parent.get("xds_servers")?.items()?.iter().map(Self::read).collect()
+        parent
+            .get("xds_servers")?
+            .items()?
+            .iter()
+            .map(Self::read)
+            .collect()
     }
 
     fn read(server: &Field<'_>) -> Result<Self, String> {
@@ -44,7 +49,13 @@ impl ServerConfig {
         let mut token_files = Vec::new();
         for entry in server.get("call_creds")?.items()? {
             if entry.get("type")?.required_text()? == "jwt_token_file" {
-                token_files.push(entry.get("config")?.get("jwt_token_file")?.required_text()?.into());
+                token_files.push(
+                    entry
+                        .get("config")?
+                        .get("jwt_token_file")?
+                        .required_text()?
+                        .into(),
+                );
             }
         }
         let mut features = Features::default();
@@ -54,21 +65,31 @@ impl ServerConfig {
                 Some("ignore_resource_deletion") => features.ignore_resource_deletion = true,
                 Some("fail_on_data_errors") => features.fail_on_data_errors = true,
                 // A88 spells it both ways.
-                Some("resource_timer_is_transient_error" | "resource_timer_is_transient_failure") => {
+                Some(
+                    "resource_timer_is_transient_error" | "resource_timer_is_transient_failure",
+                ) => {
                     features.timer_is_transient = true;
                 }
                 _ => {}
             }
         }
         let credentials = ChannelCredentials::read(&server.get("channel_creds")?)?;
-        Ok(Self { uri: uri.required_text()?.to_owned(), target, credentials, token_files, features })
+        Ok(Self {
+            uri: uri.required_text()?.to_owned(),
+            target,
+            credentials,
+            token_files,
+            features,
+        })
     }
 }
 
 impl ChannelCredentials {
     fn read(list: &Field<'_>) -> Result<Self, String> {
         if list.items()?.is_empty() {
-            return Err(list.fault("it is missing or empty; list {\"type\": \"tls\"} or {\"type\": \"insecure\"}"));
+            return Err(list.fault(
+                "it is missing or empty; list {\"type\": \"tls\"} or {\"type\": \"insecure\"}",
+            ));
         }
         let mut skipped = Vec::new();
         for entry in list.items()? {
@@ -84,7 +105,9 @@ impl ChannelCredentials {
             true => "google_default needs xds-listener built with its `google-default` feature",
             false => "use \"tls\" or \"insecure\"",
         };
-        Err(list.fault(format_args!("no supported type among {skipped:?}; {advice}")))
+        Err(list.fault(format_args!(
+            "no supported type among {skipped:?}; {advice}"
+        )))
     }
 }
 
@@ -94,7 +117,9 @@ pub(super) fn read_files(config: &Field<'_>) -> Result<Option<WatchedFiles>, Str
     let identity = match (path("certificate_file")?, path("private_key_file")?) {
         (Some(chain), Some(key)) => Some((chain, key)),
         (None, None) => None,
-        _ => return Err(config.fault("certificate_file and private_key_file must be given together")),
+        _ => {
+            return Err(config.fault("certificate_file and private_key_file must be given together"));
+        }
     };
     let spiffe = path("spiffe_trust_bundle_map_file")?;
     let roots_are_spiffe = spiffe.is_some();
@@ -106,10 +131,19 @@ pub(super) fn read_files(config: &Field<'_>) -> Result<Option<WatchedFiles>, Str
         None => DEFAULT_REFRESH_INTERVAL,
     };
     let names_a_file = identity.is_some() || roots.is_some();
-    Ok(names_a_file.then_some(WatchedFiles { identity, roots, roots_are_spiffe, refresh_interval }))
+    Ok(names_a_file.then_some(WatchedFiles {
+        identity,
+        roots,
+        roots_are_spiffe,
+        refresh_interval,
+    }))
 }
 
 fn seconds(text: &str) -> Option<Duration> {
-    let number = text.strip_suffix('s').filter(|number| number.bytes().all(|b| b.is_ascii_digit() || b == b'.'))?;
-    Duration::try_from_secs_f64(number.parse().ok()?).ok().filter(|duration| !duration.is_zero())
+    let number = text
+        .strip_suffix('s')
+        .filter(|number| number.bytes().all(|b| b.is_ascii_digit() || b == b'.'))?;
+    Duration::try_from_secs_f64(number.parse().ok()?)
+        .ok()
+        .filter(|duration| !duration.is_zero())
 }

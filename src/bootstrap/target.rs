@@ -27,13 +27,17 @@ pub(crate) struct Host {
 
 impl Target {
     pub(crate) fn parse(uri: &str) -> Result<Self, String> {
-        Self::read(uri).map_err(|why| format!("{uri:?} {why}; use host:port, dns:///host:port or unix:///path"))
+        Self::read(uri).map_err(|why| {
+            format!("{uri:?} {why}; use host:port, dns:///host:port or unix:///path")
+        })
     }
 
     fn read(uri: &str) -> Result<Self, &'static str> {
         let one_host = |address: &str| Ok(Self::Tcp(vec![Host::parse(address)?]));
         let (scheme, rest) = uri.split_once(':').unwrap_or_default();
-        let rest = percent_decode_str(rest).decode_utf8().map_err(|_| "has an escape that is not UTF-8")?;
+        let rest = percent_decode_str(rest)
+            .decode_utf8()
+            .map_err(|_| "has an escape that is not UTF-8")?;
         match scheme.to_ascii_lowercase().as_str() {
             "unix" => socket_path(&rest).map(Self::Unix),
             // A host may be named like a scheme.
@@ -65,7 +69,11 @@ impl Host {
             _ => return Err("has no valid port"),
         };
         let name = authority.host().trim_matches(['[', ']']).to_owned();
-        Ok(Self { name, port, authority })
+        Ok(Self {
+            name,
+            port,
+            authority,
+        })
     }
 
     pub(crate) fn is_loopback(&self) -> bool {

@@ -19,10 +19,18 @@ pub(crate) enum BuildError {
 
 impl Table {
     pub(crate) fn build(matchers: &[ChainMatch], size: Budget) -> Result<Self, BuildError> {
-        let mut builder = Builder { matchers, size, nodes: Vec::new(), built: Default::default() };
+        let mut builder = Builder {
+            matchers,
+            size,
+            nodes: Vec::new(),
+            built: Default::default(),
+        };
         let all: Vec<u32> = (0..).take(matchers.len()).collect();
         let root = builder.narrow(&all, 0)?;
-        Ok(Self { nodes: builder.nodes, root })
+        Ok(Self {
+            nodes: builder.nodes,
+            root,
+        })
     }
 }
 
@@ -38,12 +46,18 @@ impl<'a> Builder<'a> {
     /// The subgraph that chooses among `chains`, from the step numbered `from` on.
     fn narrow(&mut self, chains: &[u32], from: usize) -> Result<Next, BuildError> {
         let matchers = self.matchers;
-        let next_step = chains.iter().filter_map(|&chain| matchers[chain as usize].next_step(from)).min();
+        let next_step = chains
+            .iter()
+            .filter_map(|&chain| matchers[chain as usize].next_step(from))
+            .min();
         let Some(step) = next_step else {
             return match *chains {
                 [] => Ok(Next::Miss),
                 [chain] => Ok(Next::Chain(chain)),
-                [first, second, ..] => Err(BuildError::Duplicate { first: first as usize, second: second as usize }),
+                [first, second, ..] => Err(BuildError::Duplicate {
+                    first: first as usize,
+                    second: second as usize,
+                }),
             };
         };
         if let Some(&next) = self.built[step as usize].get(chains) {
@@ -54,7 +68,9 @@ impl<'a> Builder<'a> {
         let mut unset = Vec::new();
         for &chain in chains {
             let values = matchers[chain as usize].values(step);
-            self.size.spend(values.len().max(1)).map_err(BuildError::TooLarge)?;
+            self.size
+                .spend(values.len().max(1))
+                .map_err(BuildError::TooLarge)?;
             if values.len() == 0 {
                 unset.push(chain);
             }
@@ -71,7 +87,11 @@ impl<'a> Builder<'a> {
         }
 
         let next = Next::Node(self.nodes.len() as u32);
-        self.nodes.push(Node { step, edges: edges(step, &branches, otherwise), otherwise });
+        self.nodes.push(Node {
+            step,
+            edges: edges(step, &branches, otherwise),
+            otherwise,
+        });
         self.built[step as usize].insert(chains.into(), next);
         Ok(next)
     }
@@ -85,14 +105,21 @@ fn edges(step: MatchStep, branches: &[(&Value, Next)], otherwise: Next) -> Edges
         MatchStep::DestinationPort => Edges::None,
         MatchStep::Destination | MatchStep::DirectSource | MatchStep::Source => {
             let v4 = branches.clone().filter_map(|(value, next)| match value {
-                Value::Range(IpNet::V4(net)) => Some((net.network().to_bits(), net.broadcast().to_bits(), next)),
+                Value::Range(IpNet::V4(net)) => {
+                    Some((net.network().to_bits(), net.broadcast().to_bits(), next))
+                }
                 _ => None,
             });
             let v6 = branches.filter_map(|(value, next)| match value {
-                Value::Range(IpNet::V6(net)) => Some((net.network().to_bits(), net.broadcast().to_bits(), next)),
+                Value::Range(IpNet::V6(net)) => {
+                    Some((net.network().to_bits(), net.broadcast().to_bits(), next))
+                }
                 _ => None,
             });
-            Edges::Ranges { v4: Ranges::new(v4, otherwise), v6: Ranges::new(v6, otherwise) }
+            Edges::Ranges {
+                v4: Ranges::new(v4, otherwise),
+                v6: Ranges::new(v6, otherwise),
+            }
         }
         MatchStep::SourceType | MatchStep::SourcePort => {
             let numbers = branches.filter_map(|(value, next)| match *value {

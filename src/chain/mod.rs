@@ -140,21 +140,39 @@ pub(crate) fn eliminate(
     let rank = |step: MatchStep, value: &Value| -> Option<usize> {
         match (step, value) {
             (_, Value::Range(range)) => {
-                let ip = if step == MatchStep::Destination { addresses.local_ip() } else { addresses.remote_ip() };
-                range.contains(&ip).then(|| 1 + usize::from(range.prefix_len()))
+                let ip = if step == MatchStep::Destination {
+                    addresses.local_ip()
+                } else {
+                    addresses.remote_ip()
+                };
+                range
+                    .contains(&ip)
+                    .then(|| 1 + usize::from(range.prefix_len()))
             }
-            (MatchStep::SourcePort, Value::Port(port)) => (*port == u32::from(addresses.remote.port())).then_some(1),
+            (MatchStep::SourcePort, Value::Port(port)) => {
+                (*port == u32::from(addresses.remote.port())).then_some(1)
+            }
             (_, Value::Port(_)) => None,
-            (_, Value::SameIpOrLoopback(wanted)) => (*wanted == addresses.is_same_ip_or_loopback()).then_some(1),
-            (MatchStep::TransportProtocol, Value::Name(name)) => (**name == *transport_protocol(hello)).then_some(1),
+            (_, Value::SameIpOrLoopback(wanted)) => {
+                (*wanted == addresses.is_same_ip_or_loopback()).then_some(1)
+            }
+            (MatchStep::TransportProtocol, Value::Name(name)) => {
+                (**name == *transport_protocol(hello)).then_some(1)
+            }
             (MatchStep::ServerName, Value::Name(name)) => {
                 let sni = hello?.server_name.as_deref()?;
                 match name.strip_prefix('*') {
-                    Some(suffix) => (sni.len() > suffix.len() && sni.ends_with(suffix)).then_some(suffix.len()),
+                    Some(suffix) => {
+                        (sni.len() > suffix.len() && sni.ends_with(suffix)).then_some(suffix.len())
+                    }
                     None => (**name == *sni).then_some(usize::MAX),
                 }
             }
-            (_, Value::Name(name)) => hello?.protocols.iter().position(|p| **p == **name).map(|at| usize::MAX - at),
+            (_, Value::Name(name)) => hello?
+                .protocols
+                .iter()
+                .position(|p| **p == **name)
+                .map(|at| usize::MAX - at),
         }
     };
     let mut dropped = vec![None; matchers.len()];
@@ -164,7 +182,9 @@ pub(crate) fn eliminate(
             values => values.filter_map(|value| rank(step, value)).max(),
         };
         let alive = (0..matchers.len()).filter(|&chain| dropped[chain].is_none());
-        let ranks: Vec<_> = alive.map(|chain| (chain, best_of(&matchers[chain]))).collect();
+        let ranks: Vec<_> = alive
+            .map(|chain| (chain, best_of(&matchers[chain])))
+            .collect();
         let best = ranks.iter().filter_map(|(_, rank)| *rank).max();
         for (chain, rank) in ranks {
             if rank.is_none() || rank != best {

@@ -30,8 +30,14 @@ impl<A: Copy + Default + Ord + Into<u128> + TryFrom<u128>, const BLOCK: usize> R
         // The prefixes that contain the current position, widest first.
         let mut enclosing: Vec<(A, Next)> = Vec::new();
         for prefix in prefixes.map(Some).chain([None]) {
-            while let Some((last, _)) = enclosing.pop_if(|(last, _)| prefix.is_none_or(|(first, ..)| *last < first)) {
-                if let Some(after) = last.into().checked_add(1).and_then(|after| A::try_from(after).ok()) {
+            while let Some((last, _)) =
+                enclosing.pop_if(|(last, _)| prefix.is_none_or(|(first, ..)| *last < first))
+            {
+                if let Some(after) = last
+                    .into()
+                    .checked_add(1)
+                    .and_then(|after| A::try_from(after).ok())
+                {
                     begin(after, enclosing.last().map_or(otherwise, |outer| outer.1));
                 }
             }
@@ -40,11 +46,19 @@ impl<A: Copy + Default + Ord + Into<u128> + TryFrom<u128>, const BLOCK: usize> R
                 enclosing.push((last, target));
             }
         }
-        let starts = Some(flat.iter().map(|range| range.0).collect::<Vec<A>>()).filter(|starts| !starts.is_empty());
-        let summarise = |level: &Vec<A>| (level.len() > BLOCK).then(|| level.iter().copied().step_by(BLOCK).collect());
-        let mut levels: Box<[_]> = std::iter::successors(starts, summarise).map(Vec::into_boxed_slice).collect();
+        let starts = Some(flat.iter().map(|range| range.0).collect::<Vec<A>>())
+            .filter(|starts| !starts.is_empty());
+        let summarise = |level: &Vec<A>| {
+            (level.len() > BLOCK).then(|| level.iter().copied().step_by(BLOCK).collect())
+        };
+        let mut levels: Box<[_]> = std::iter::successors(starts, summarise)
+            .map(Vec::into_boxed_slice)
+            .collect();
         levels.reverse();
-        Self { levels, targets: flat.iter().map(|range| range.1).collect() }
+        Self {
+            levels,
+            targets: flat.iter().map(|range| range.1).collect(),
+        }
     }
 
     #[inline]
@@ -52,13 +66,20 @@ impl<A: Copy + Default + Ord + Into<u128> + TryFrom<u128>, const BLOCK: usize> R
         let mut position = 0;
         for level in &self.levels {
             let rest = level.get(position * BLOCK..)?;
-            let count = |starts: &[A]| starts.iter().map(|start| u32::from(*start <= address)).sum::<u32>() as usize;
+            let count = |starts: &[A]| {
+                starts
+                    .iter()
+                    .map(|start| u32::from(*start <= address))
+                    .sum::<u32>() as usize
+            };
             // Every block that is searched starts at or below the address.
             let passed = match rest.first_chunk::<BLOCK>() {
                 // IPv4 addresses are compared by vector instructions, which want a whole block.
                 Some(block) if size_of::<A>() == 4 => count(block).checked_sub(1)?,
                 Some(block) => count(&block[1..]),
-                None => rest.partition_point(|start| *start <= address).checked_sub(1)?,
+                None => rest
+                    .partition_point(|start| *start <= address)
+                    .checked_sub(1)?,
             };
             position = position * BLOCK + passed;
         }

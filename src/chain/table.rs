@@ -68,7 +68,11 @@ impl Hash for Wildcard {
 impl Table {
     /// The index of the chain that matches, or the step that removed the last candidate.
     #[inline]
-    pub(crate) fn lookup(&self, addresses: &Addresses, hello: Option<&Hello>) -> Result<usize, MatchStep> {
+    pub(crate) fn lookup(
+        &self,
+        addresses: &Addresses,
+        hello: Option<&Hello>,
+    ) -> Result<usize, MatchStep> {
         let (mut next, mut step) = (self.root, MatchStep::DestinationPort);
         loop {
             match next {
@@ -107,7 +111,11 @@ impl Node {
             Edges::None => None,
             Edges::Ranges { v4, v6 } => {
                 let local = self.step == MatchStep::Destination;
-                match if local { addresses.local_ip() } else { addresses.remote_ip() } {
+                match if local {
+                    addresses.local_ip()
+                } else {
+                    addresses.remote_ip()
+                } {
                     IpAddr::V4(ip) => v4.get(ip.to_bits()),
                     IpAddr::V6(ip) => v6.get(ip.to_bits()),
                 }
@@ -117,16 +125,24 @@ impl Node {
                     MatchStep::SourcePort => addresses.remote.port().into(),
                     _ => addresses.is_same_ip_or_loopback().into(),
                 };
-                edges.binary_search_by_key(&key, |edge| edge.0).ok().map(|at| edges[at].1)
+                edges
+                    .binary_search_by_key(&key, |edge| edge.0)
+                    .ok()
+                    .map(|at| edges[at].1)
             }
             Edges::Names { exact, wildcards } => match self.step {
                 MatchStep::TransportProtocol => exact.get(transport_protocol(hello)),
                 MatchStep::ServerName => {
                     let name = hello?.server_name.as_deref()?;
                     let mut dots = name.match_indices('.').filter(|(at, _)| *at > 0);
-                    exact.get(name).or_else(|| dots.find_map(|(at, _)| wildcards.get(&name[at..])))
+                    exact
+                        .get(name)
+                        .or_else(|| dots.find_map(|(at, _)| wildcards.get(&name[at..])))
                 }
-                _ => hello?.protocols.iter().find_map(|protocol| exact.get(protocol.as_str())),
+                _ => hello?
+                    .protocols
+                    .iter()
+                    .find_map(|protocol| exact.get(protocol.as_str())),
             }
             .copied(),
         }
@@ -136,7 +152,11 @@ impl Node {
         match &self.edges {
             Edges::Ranges { v4, v6 } => {
                 for targets in [v4.targets(), v6.targets()] {
-                    open.extend(if targets.is_empty() { std::slice::from_ref(&self.otherwise) } else { targets });
+                    open.extend(if targets.is_empty() {
+                        std::slice::from_ref(&self.otherwise)
+                    } else {
+                        targets
+                    });
                 }
             }
             Edges::Numbers(edges) => {
@@ -145,11 +165,20 @@ impl Node {
                 open.extend((!exhaustive).then_some(self.otherwise));
             }
             Edges::Names { exact, .. } if self.step == MatchStep::TransportProtocol => {
-                let protocols = [RAW_BUFFER].into_iter().chain(inspects_tls.then_some("tls"));
-                open.extend(protocols.map(|name| exact.get(name).copied().unwrap_or(self.otherwise)));
+                let protocols = [RAW_BUFFER]
+                    .into_iter()
+                    .chain(inspects_tls.then_some("tls"));
+                open.extend(
+                    protocols.map(|name| exact.get(name).copied().unwrap_or(self.otherwise)),
+                );
             }
             Edges::Names { exact, wildcards } if inspects_tls => {
-                open.extend(exact.values().chain(wildcards.values()).chain([&self.otherwise]));
+                open.extend(
+                    exact
+                        .values()
+                        .chain(wildcards.values())
+                        .chain([&self.otherwise]),
+                );
             }
             Edges::Names { .. } | Edges::None => open.push(self.otherwise),
         }

@@ -15,7 +15,8 @@ const IPS: &str = "0.0.0.0 9.255.255.255 10.0.0.0 10.0.0.1 10.0.0.2 10.1.2.3 10.
     255.255.255.255 ::ffff:10.0.0.1 ::ffff:127.0.0.1 ::1 ::2 fd00::1 fd00::2 fd01:: ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff";
 
 fn pick<'a>(rng: &mut Rng, words: &'a str) -> &'a str {
-    rng.choice(words.split_whitespace().collect::<Vec<_>>()).unwrap()
+    rng.choice(words.split_whitespace().collect::<Vec<_>>())
+        .unwrap()
 }
 
 fn random_matcher(rng: &mut Rng) -> ChainMatch {
@@ -33,9 +34,15 @@ fn random_matcher(rng: &mut Rng) -> ChainMatch {
         for _ in 0..rng.u32(1..=most) {
             let value = match step {
                 MatchStep::DestinationPort | MatchStep::SourcePort => Value::Port(rng.u32(1..4)),
-                MatchStep::ServerName => Value::Name(pick(rng, "a.test b.a.test *.test *.a.test").into()),
-                MatchStep::TransportProtocol => Value::Name(pick(rng, "tls raw_buffer quic").into()),
-                MatchStep::ApplicationProtocol => Value::Name(pick(rng, "h2 istio http/1.1").into()),
+                MatchStep::ServerName => {
+                    Value::Name(pick(rng, "a.test b.a.test *.test *.a.test").into())
+                }
+                MatchStep::TransportProtocol => {
+                    Value::Name(pick(rng, "tls raw_buffer quic").into())
+                }
+                MatchStep::ApplicationProtocol => {
+                    Value::Name(pick(rng, "h2 istio http/1.1").into())
+                }
                 MatchStep::SourceType => Value::SameIpOrLoopback(rng.bool()),
                 _ => Value::Range(pick(rng, RANGES).parse().unwrap()),
             };
@@ -50,7 +57,9 @@ fn product(matcher: &ChainMatch) -> BTreeSet<Vec<Option<&Value>>> {
     for step in MatchStep::ALL {
         let mut values: Vec<_> = matcher.values(step).map(Some).collect();
         values.resize(values.len().max(1), None);
-        let longer = tuples.iter().flat_map(|tuple| values.iter().map(|value| [&tuple[..], &[*value]].concat()));
+        let longer = tuples
+            .iter()
+            .flat_map(|tuple| values.iter().map(|value| [&tuple[..], &[*value]].concat()));
         tuples = longer.collect();
     }
     tuples
@@ -69,59 +78,114 @@ fn table_agrees_with_the_models() {
         let products: Vec<_> = matchers.iter().map(product).collect();
         let table = match build(&matchers) {
             Err(BuildError::Duplicate { first, second }) => {
-                assert!(first != second && !products[first].is_disjoint(&products[second]), "seed {seed}");
+                assert!(
+                    first != second && !products[first].is_disjoint(&products[second]),
+                    "seed {seed}"
+                );
                 duplicates += 1;
                 continue;
             }
             other => other.unwrap(),
         };
         let distinct: BTreeSet<_> = products.iter().flatten().collect();
-        assert_eq!(distinct.len(), products.iter().map(BTreeSet::len).sum::<usize>(), "seed {seed}");
+        assert_eq!(
+            distinct.len(),
+            products.iter().map(BTreeSet::len).sum::<usize>(),
+            "seed {seed}"
+        );
 
         for _ in 0..60 {
             let mut address = || SocketAddr::new(pick(rng, IPS).parse().unwrap(), rng.u16(1..5));
-            let addresses = Addresses { local: address(), remote: address() };
+            let addresses = Addresses {
+                local: address(),
+                remote: address(),
+            };
             let hello = rng.bool().then(|| Hello {
-                server_name: rng.bool().then(|| pick(rng, "a.test b.a.test c.b.a.test x.test test .test other").into()),
-                protocols: (0..rng.u32(..3)).map(|_| pick(rng, "h2 istio other").into()).collect(),
+                server_name: rng.bool().then(|| {
+                    pick(rng, "a.test b.a.test c.b.a.test x.test test .test other").into()
+                }),
+                protocols: (0..rng.u32(..3))
+                    .map(|_| pick(rng, "h2 istio other").into())
+                    .collect(),
             });
             let dropped = eliminate(&matchers, &addresses, hello.as_ref());
-            let expected =
-                dropped.iter().position(Option::is_none).ok_or_else(|| dropped.iter().max().unwrap().unwrap());
-            assert_eq!(table.lookup(&addresses, hello.as_ref()), expected, "seed {seed}: {addresses:?} {hello:?}");
+            let expected = dropped
+                .iter()
+                .position(Option::is_none)
+                .ok_or_else(|| dropped.iter().max().unwrap().unwrap());
+            assert_eq!(
+                table.lookup(&addresses, hello.as_ref()),
+                expected,
+                "seed {seed}: {addresses:?} {hello:?}"
+            );
             match expected {
                 Ok(chain) => {
-                    assert!(table.reachable(matchers.len(), hello.is_some())[chain], "seed {seed}");
+                    assert!(
+                        table.reachable(matchers.len(), hello.is_some())[chain],
+                        "seed {seed}"
+                    );
                     hits += 1;
                 }
                 Err(_) => misses += 1,
             }
         }
     }
-    assert!(duplicates > 100 && hits > 10_000 && misses > 10_000, "{duplicates} {hits} {misses}");
+    assert!(
+        duplicates > 100 && hits > 10_000 && misses > 10_000,
+        "{duplicates} {hits} {misses}"
+    );
 }
 
 #[test]
 fn long_lists_make_one_node_each() {
-    let host = |n: u32| Value::Range(IpNet::from(std::net::IpAddr::V4((0x0a00_0000 + 2 * n).into())));
+    let host = |n: u32| {
+        Value::Range(IpNet::from(std::net::IpAddr::V4(
+            (0x0a00_0000 + 2 * n).into(),
+        )))
+    };
     let entries = (1..=300).flat_map(|n| {
-        [(MatchStep::Destination, host(n)), (MatchStep::Source, host(n)), (MatchStep::SourcePort, Value::Port(n))]
+        [
+            (MatchStep::Destination, host(n)),
+            (MatchStep::Source, host(n)),
+            (MatchStep::SourcePort, Value::Port(n)),
+        ]
     });
-    assert_eq!(build(&[ChainMatch::new(entries.collect()).unwrap()]).unwrap().nodes.len(), 3);
+    assert_eq!(
+        build(&[ChainMatch::new(entries.collect()).unwrap()])
+            .unwrap()
+            .nodes
+            .len(),
+        3
+    );
 }
 
 #[test]
 fn tables_of_several_levels_find_every_address() {
     for is_v6 in [false, true] {
         let ip = |n: u32| {
-            if is_v6 { std::net::IpAddr::V6(u128::from(n + 9).into()) } else { std::net::IpAddr::V4(n.into()) }
+            if is_v6 {
+                std::net::IpAddr::V6(u128::from(n + 9).into())
+            } else {
+                std::net::IpAddr::V4(n.into())
+            }
         };
         for count in [7, 8, 9, 127, 128, 129, 2047, 2048, 3000] {
-            let matcher = |n| ChainMatch::new(vec![(MatchStep::Source, Value::Range(ip(2 * n).into()))]).unwrap();
+            let matcher = |n| {
+                ChainMatch::new(vec![(MatchStep::Source, Value::Range(ip(2 * n).into()))]).unwrap()
+            };
             let table = build(&(0..count).map(matcher).collect::<Vec<_>>()).unwrap();
             for n in 0..2 * count + 2 {
-                let found = table.lookup(&Addresses { local: (ip(0), 1).into(), remote: (ip(n), 1).into() }, None);
-                assert_eq!(found.ok(), (n % 2 == 0 && n < 2 * count).then_some(n as usize / 2));
+                let found = table.lookup(
+                    &Addresses {
+                        local: (ip(0), 1).into(),
+                        remote: (ip(n), 1).into(),
+                    },
+                    None,
+                );
+                assert_eq!(
+                    found.ok(),
+                    (n % 2 == 0 && n < 2 * count).then_some(n as usize / 2)
+                );
             }
         }
     }

@@ -27,11 +27,21 @@ pub(super) struct Acceptor {
 
 impl Acceptor {
     pub(super) fn new(socket: TcpListener, backoff: Backoff) -> Self {
-        Self { socket: Arc::new(socket), retries: Retries { backoff, in_a_row: 0 }, resume_at: None }
+        Self {
+            socket: Arc::new(socket),
+            retries: Retries {
+                backoff,
+                in_a_row: 0,
+            },
+            resume_at: None,
+        }
     }
 
     /// Cancel-safe. A fatal error also stops the listener.
-    pub(super) async fn accept(&mut self, shared: &Shared) -> Result<(TcpStream, SocketAddr), Error> {
+    pub(super) async fn accept(
+        &mut self,
+        shared: &Shared,
+    ) -> Result<(TcpStream, SocketAddr), Error> {
         loop {
             if let Some(resume_at) = self.resume_at {
                 tokio::time::sleep_until(resume_at).await;
@@ -52,14 +62,18 @@ impl Acceptor {
             shared.counters.lock().accept_errors += 1;
             let address = shared.address;
             match self.retries.failed(&error) {
-                Reaction::Retry => tracing::debug!(%address, %error, "a connection failed before it was accepted"),
+                Reaction::Retry => {
+                    tracing::debug!(%address, %error, "a connection failed before it was accepted")
+                }
                 Reaction::Wait(delay) => {
                     throttled!(shared.logs.accept, warn, %address, %error, ?delay, "cannot accept connections; retrying");
                     self.resume_at = Some(Instant::now() + delay);
                 }
                 Reaction::GiveUp => {
-                    let error =
-                        Error::new(ErrorKind::Socket, format_args!("the socket on {address} is broken: {error}"));
+                    let error = Error::new(
+                        ErrorKind::Socket,
+                        format_args!("the socket on {address} is broken: {error}"),
+                    );
                     shared.close(Some(error.clone()), None);
                     return Err(error);
                 }
@@ -95,7 +109,10 @@ impl Retries {
         self.in_a_row = self.in_a_row.saturating_add(1);
         let of_one_connection = match error.raw_os_error() {
             Some(EBADF | EINVAL | ENOTSOCK | EFAULT) => return Reaction::GiveUp,
-            Some(EINTR | EPERM | ECONNABORTED | ECONNRESET | ETIMEDOUT | EPROTO | ENOPROTOOPT | EOPNOTSUPP) => true,
+            Some(
+                EINTR | EPERM | ECONNABORTED | ECONNRESET | ETIMEDOUT | EPROTO | ENOPROTOOPT
+                | EOPNOTSUPP,
+            ) => true,
             Some(ENETDOWN | ENETUNREACH | EHOSTDOWN | EHOSTUNREACH) => true,
             #[cfg(target_os = "linux")]
             Some(ENONET) => true,
@@ -116,7 +133,10 @@ mod tests {
     use super::*;
 
     fn retries() -> Retries {
-        Retries { backoff: crate::XdsListener::builder().backoff, in_a_row: 0 }
+        Retries {
+            backoff: crate::XdsListener::builder().backoff,
+            in_a_row: 0,
+        }
     }
 
     fn fail(retries: &mut Retries, errno: i32) -> Reaction {
@@ -129,7 +149,17 @@ mod tests {
 
     #[test]
     fn only_a_broken_socket_is_fatal() {
-        for errno in [EINTR, ECONNABORTED, ECONNRESET, ETIMEDOUT, ENETDOWN, EPROTO, EHOSTUNREACH, EOPNOTSUPP, EPERM] {
+        for errno in [
+            EINTR,
+            ECONNABORTED,
+            ECONNRESET,
+            ETIMEDOUT,
+            ENETDOWN,
+            EPROTO,
+            EHOSTUNREACH,
+            EOPNOTSUPP,
+            EPERM,
+        ] {
             assert_eq!(fail(&mut retries(), errno), Reaction::Retry, "{errno}");
         }
         for errno in [EMFILE, ENFILE, ENOBUFS, ENOMEM, 9999] {
@@ -154,6 +184,9 @@ mod tests {
     fn no_errno_can_spin_the_loop() {
         let retries = &mut retries();
         assert!((0..IMMEDIATE_RETRIES).all(|_| fail(retries, EPROTO) == Reaction::Retry));
-        assert_eq!([fail(retries, EPROTO), fail(retries, EPROTO)], [wait(5), wait(10)]);
+        assert_eq!(
+            [fail(retries, EPROTO), fail(retries, EPROTO)],
+            [wait(5), wait(10)]
+        );
     }
 }

@@ -37,9 +37,13 @@ impl Terms {
     /// How to secure a connection on `chain`, or why it would go unprotected.
     pub(super) fn transport(&self, chain: &FilterChain) -> Result<Transport, Refusal> {
         if !self.enforces_filters && !chain.http.filters.is_empty() {
-            return Err(Refusal::Unenforceable("its chain has RBAC; use XdsServer or PolicyLayer::split"));
+            return Err(Refusal::Unenforceable(
+                "its chain has RBAC; use XdsServer or PolicyLayer::split",
+            ));
         }
-        self.credentials.transport(chain.tls.as_ref()).map_err(Refusal::Unenforceable)
+        self.credentials
+            .transport(chain.tls.as_ref())
+            .map_err(Refusal::Unenforceable)
     }
 }
 
@@ -79,18 +83,41 @@ impl Admitted {
             if shared.config.load().is_none() {
                 return Err(Refusal::NotServing);
             }
-            let open = shared.open.take().ok_or(Refusal::ConnectionLimit(shared.open.max))?;
-            let handshaking = shared.handshaking.take().ok_or(Refusal::HandshakeLimit(shared.handshaking.max))?;
+            let open = shared
+                .open
+                .take()
+                .ok_or(Refusal::ConnectionLimit(shared.open.max))?;
+            let handshaking = shared
+                .handshaking
+                .take()
+                .ok_or(Refusal::HandshakeLimit(shared.handshaking.max))?;
             let is_wildcard = shared.address.ip().to_canonical().is_unspecified();
-            let local = if is_wildcard { stream.local_addr().map_err(Refusal::Socket)? } else { shared.address };
+            let local = if is_wildcard {
+                stream.local_addr().map_err(Refusal::Socket)?
+            } else {
+                shared.address
+            };
             options.apply(&stream).map_err(Refusal::Socket)?;
             Ok((open, handshaking, Addresses { local, remote }))
         };
-        let (open, handshaking, addresses) = check().map_err(|why| shared.refuse(remote, None, why)).ok()?;
-        let unmatched = Unmatched { shared: shared.clone(), terms: terms.clone(), open };
+        let (open, handshaking, addresses) = check()
+            .map_err(|why| shared.refuse(remote, None, why))
+            .ok()?;
+        let unmatched = Unmatched {
+            shared: shared.clone(),
+            terms: terms.clone(),
+            open,
+        };
         let stage = unmatched.choose_chain(addresses, &Inspected::NotAsked)?;
         let deadline = retry::after(Instant::now(), shared.options.handshake_timeout);
-        Some(Self { socket: Socket::new(stream), stage, handshake: Handshake { deadline, _place: handshaking } })
+        Some(Self {
+            socket: Socket::new(stream),
+            stage,
+            handshake: Handshake {
+                deadline,
+                _place: handshaking,
+            },
+        })
     }
 
     pub(super) fn needs_handshake(&self) -> bool {
@@ -100,20 +127,28 @@ impl Admitted {
     /// `None` if the connection was closed, which has been counted and logged.
     /// The owner may keep the handshake open for the first bytes of its own protocol.
     pub(crate) async fn establish(self) -> Option<(Connection, Handshake)> {
-        let Self { mut socket, mut stage, handshake } = self;
+        let Self {
+            mut socket,
+            mut stage,
+            handshake,
+        } = self;
         let deadline = handshake.deadline;
         // The slow paths are boxed, or every connection would allocate room for them.
         let (registration, transport) = loop {
             match stage {
                 Stage::Matched(registration, transport) => break (registration, transport),
                 Stage::Uninspected(inspection, addresses, unmatched) => {
-                    stage = Box::pin(unmatched.inspect(&mut socket, addresses, inspection, deadline)).await?;
+                    stage =
+                        Box::pin(unmatched.inspect(&mut socket, addresses, inspection, deadline))
+                            .await?;
                 }
             }
         };
         let (io, secured) = match transport {
             Transport::Plaintext => (Io::Plain(socket), None),
-            transport => Box::pin(secure(socket, transport, &registration.tracked, deadline)).await?,
+            transport => {
+                Box::pin(secure(socket, transport, &registration.tracked, deadline)).await?
+            }
         };
         Some((Connection::new(io, secured, registration), handshake))
     }
@@ -133,7 +168,9 @@ impl Unmatched {
             _ = self.shared.closed() => return None,
         };
         let failure = match found {
-            Ok(Ok(Some(hello))) => return self.choose_chain(addresses, &Inspected::Tls(hello.into())),
+            Ok(Ok(Some(hello))) => {
+                return self.choose_chain(addresses, &Inspected::Tls(hello.into()));
+            }
             Ok(Ok(None)) => return self.choose_chain(addresses, &Inspected::Plaintext),
             Err(_) if inspection.continue_on_timeout && own_deadline < deadline => {
                 return self.choose_chain(addresses, &Inspected::Plaintext);
@@ -141,28 +178,49 @@ impl Unmatched {
             Ok(Err(error)) => error,
             Err(_) => timed_out("the first bytes"),
         };
-        self.shared.handshake_failed(addresses.remote, None, &failure);
+        self.shared
+            .handshake_failed(addresses.remote, None, &failure);
         None
     }
 
     /// One look at the configuration says both whether to inspect and which chain to take, so an
     /// update cannot come between the two.
     pub(super) fn choose_chain(self, addresses: Addresses, inspected: &Inspected) -> Option<Stage> {
-        let Self { shared, terms, open } = self;
+        let Self {
+            shared,
+            terms,
+            open,
+        } = self;
         let refuse = |chain, why| shared.refuse(addresses.remote, chain, why);
         loop {
-            let config = shared.config.load_full().ok_or_else(|| refuse(None, Refusal::NotServing)).ok()?;
+            let config = shared
+                .config
+                .load_full()
+                .ok_or_else(|| refuse(None, Refusal::NotServing))
+                .ok()?;
             let inspected = match config.listener.parts.inspection {
                 None => Inspected::NotAsked,
                 Some(_) if inspected.was_asked() => inspected.clone(),
                 Some(inspection) => {
-                    return Some(Stage::Uninspected(inspection, addresses, Self { shared, terms, open }));
+                    return Some(Stage::Uninspected(
+                        inspection,
+                        addresses,
+                        Self {
+                            shared,
+                            terms,
+                            open,
+                        },
+                    ));
                 }
             };
             let chain = config.listener.pick(&addresses, inspected.hello());
-            let chain = chain.map_err(|miss| refuse(None, Refusal::NoChain(miss))).ok()?;
-            let transport =
-                terms.transport(chain).map_err(|why| shared.refuse(addresses.remote, Some(&chain.name), why)).ok()?;
+            let chain = chain
+                .map_err(|miss| refuse(None, Refusal::NoChain(miss)))
+                .ok()?;
+            let transport = terms
+                .transport(chain)
+                .map_err(|why| shared.refuse(addresses.remote, Some(&chain.name), why))
+                .ok()?;
             let tracked = Arc::new(Tracked {
                 shared: shared.clone(),
                 chain_name: chain.name.clone(),
@@ -178,12 +236,21 @@ impl Unmatched {
             if !shared.register(&tracked, &config) {
                 continue;
             }
-            shared.counters.lock().count(&chain.name, |counts| counts.accepted += 1);
+            shared
+                .counters
+                .lock()
+                .count(&chain.name, |counts| counts.accepted += 1);
             if chain.tls.is_some() && terms.credentials.ignores_chain_tls() {
                 let (address, chain) = (shared.address, &chain.name);
                 throttled!(shared.logs.ignored_tls, warn, %address, ?chain, "the chain asks for TLS, but the server's credentials ignore that");
             }
-            return Some(Stage::Matched(Registration { tracked, _open: open }, transport));
+            return Some(Stage::Matched(
+                Registration {
+                    tracked,
+                    _open: open,
+                },
+                transport,
+            ));
         }
     }
 }
@@ -202,9 +269,13 @@ async fn secure(
             Transport::Xds(tls) => tls.server_config().await.map_err(io::Error::other)?,
         };
         awaited = "the peer's TLS handshake";
-        let stream = TlsAcceptor::from(server.config.clone()).accept(socket).await.map_err(tls::explained)?;
+        let stream = TlsAcceptor::from(server.config.clone())
+            .accept(socket)
+            .await
+            .map_err(tls::explained)?;
         let info = Box::new(stream.connect_info());
-        let principal = tls::principal_of(info.peer_certs().unwrap_or_default(), &server).map_err(io::Error::other)?;
+        let principal = tls::principal_of(info.peer_certs().unwrap_or_default(), &server)
+            .map_err(io::Error::other)?;
         Ok((Io::Tls(Box::new(stream)), Some(Secured { principal, info })))
     };
     let outcome = tokio::select! {
@@ -212,16 +283,29 @@ async fn secure(
         outcome = timeout_at(deadline, handshake) => outcome,
         () = tracked.drain.reached(Phase::Refusing) => return None,
     };
-    outcome.unwrap_or_else(|_| Err(timed_out(awaited))).inspect_err(|error| tracked.handshake_failed(error)).ok()
+    outcome
+        .unwrap_or_else(|_| Err(timed_out(awaited)))
+        .inspect_err(|error| tracked.handshake_failed(error))
+        .ok()
 }
 
 pub(crate) fn timed_out(awaited: &str) -> io::Error {
-    io::Error::new(io::ErrorKind::TimedOut, format!("timed out waiting for {awaited}"))
+    io::Error::new(
+        io::ErrorKind::TimedOut,
+        format!("timed out waiting for {awaited}"),
+    )
 }
 
 impl Shared {
-    pub(super) fn handshake_failed(&self, remote: SocketAddr, chain: Option<&Arc<str>>, error: &io::Error) {
-        self.counters.lock().count_any(chain, |counts| counts.handshake_failures += 1);
+    pub(super) fn handshake_failed(
+        &self,
+        remote: SocketAddr,
+        chain: Option<&Arc<str>>,
+        error: &io::Error,
+    ) {
+        self.counters
+            .lock()
+            .count_any(chain, |counts| counts.handshake_failures += 1);
         let (address, chain) = (self.address, chain.map(tracing::field::debug));
         let text = || crate::text::one_line(&error.to_string());
         match error.kind() {
@@ -229,7 +313,9 @@ impl Shared {
             io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
                 tracing::debug!(%address, %remote, chain, "the peer left during the handshake");
             }
-            _ => throttled!(self.logs.handshake, warn, %address, %remote, chain, error = %text(), "a handshake failed"),
+            _ => {
+                throttled!(self.logs.handshake, warn, %address, %remote, chain, error = %text(), "a handshake failed")
+            }
         }
     }
 }

@@ -137,7 +137,8 @@ impl ListenerBuilder {
     /// The wait after a temporary accept error: `first`, doubling up to `max`. Default: 5 ms to
     /// 1 s. Values are kept between 1 ms and an hour.
     pub fn accept_backoff(mut self, first: Duration, max: Duration) -> Self {
-        let bounded = |delay: Duration| delay.clamp(Duration::from_millis(1), Duration::from_secs(3600));
+        let bounded =
+            |delay: Duration| delay.clamp(Duration::from_millis(1), Duration::from_secs(3600));
         self.backoff = Backoff::doubling(bounded(first), bounded(max));
         self
     }
@@ -158,19 +159,32 @@ impl ListenerBuilder {
     /// Builds it; see [`XdsListener::new`].
     pub fn build(self, socket: TcpListener, client: impl XdsClient) -> Result<XdsListener, Error> {
         let unusable = |cause: &dyn fmt::Display| {
-            Error::new(ErrorKind::Socket, format_args!("cannot start the listener: {cause}"))
+            Error::new(
+                ErrorKind::Socket,
+                format_args!("cannot start the listener: {cause}"),
+            )
         };
         let runtime = Handle::try_current().map_err(|e| unusable(&e))?;
         let address = socket.local_addr().map_err(|e| unusable(&e))?;
         let name = client.listener_name(address)?;
         let reporter = Reporter::new(address, self.callback).map_err(|e| unusable(&e))?;
-        let shared = Arc::new(Shared::new(address, client.node_id(), self.options, reporter, runtime));
+        let shared = Arc::new(Shared::new(
+            address,
+            client.node_id(),
+            self.options,
+            reporter,
+            runtime,
+        ));
         let acceptor = Acceptor::new(socket, self.backoff);
         let mut driver = JoinSet::new();
         driver.spawn(Driver::new(shared.clone(), Box::new(client), name).run(acceptor.clone()));
         Ok(XdsListener {
             shared,
-            terms: Arc::new(Terms { credentials: self.credentials, enforces_filters: false, is_xds_server: false }),
+            terms: Arc::new(Terms {
+                credentials: self.credentials,
+                enforces_filters: false,
+                is_xds_server: false,
+            }),
             stream_options: self.stream_options,
             acceptor,
             announced: None,
@@ -182,6 +196,8 @@ impl ListenerBuilder {
 
 impl fmt::Debug for ListenerBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ListenerBuilder").field("options", &self.options).finish_non_exhaustive()
+        f.debug_struct("ListenerBuilder")
+            .field("options", &self.options)
+            .finish_non_exhaustive()
     }
 }

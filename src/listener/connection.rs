@@ -69,7 +69,12 @@ impl Connection {
     pub(super) fn new(io: Io, secured: Option<Secured>, registration: Registration) -> Self {
         let tracked = registration.tracked.clone();
         let is_cut_at_deadline = !tracked.terms.is_xds_server;
-        Self { io, info: ConnectionInfo::new(tracked, secured), is_cut_at_deadline, registration }
+        Self {
+            io,
+            info: ConnectionInfo::new(tracked, secured),
+            is_cut_at_deadline,
+            registration,
+        }
     }
 
     /// Its chain, addresses and peer, and whether it is draining.
@@ -81,11 +86,18 @@ impl Connection {
     /// on the connection. In return its I/O fails only at the drain deadline, so that work which
     /// has begun can finish even if the Listener is deleted.
     pub fn take_over_drain(&self) {
-        self.registration.tracked.drains_gracefully.store(true, Ordering::SeqCst);
+        self.registration
+            .tracked
+            .drains_gracefully
+            .store(true, Ordering::SeqCst);
     }
 
     /// A read that also fetches what has arrived beyond the end of `buf`.
-    pub(crate) fn poll_read_with_more(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    pub(crate) fn poll_read_with_more(
+        &mut self,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         self.poll_io(
             cx,
             |drain| &drain.reader,
@@ -131,21 +143,34 @@ impl Connection {
 
 fn check_open(drain: &Drain) -> io::Result<()> {
     match drain.phase() {
-        Phase::Closed => {
-            Err(io::Error::new(io::ErrorKind::ConnectionAborted, "the xDS listener drained the connection"))
-        }
+        Phase::Closed => Err(io::Error::new(
+            io::ErrorKind::ConnectionAborted,
+            "the xDS listener drained the connection",
+        )),
         _ => Ok(()),
     }
 }
 
 impl AsyncRead for Connection {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        self.poll_io(cx, |drain| &drain.reader, |io, cx| with_io!(*io, io => io.poll_read(cx, buf)))
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.poll_io(
+            cx,
+            |drain| &drain.reader,
+            |io, cx| with_io!(*io, io => io.poll_read(cx, buf)),
+        )
     }
 }
 
 impl AsyncWrite for Connection {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
         self.poll_output(cx, |io, cx| with_io!(*io, io => io.poll_write(cx, buf)))
     }
 
@@ -154,7 +179,10 @@ impl AsyncWrite for Connection {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.poll_output(cx, |io, cx| with_io!(*io, io => io.poll_write_vectored(cx, bufs)))
+        self.poll_output(
+            cx,
+            |io, cx| with_io!(*io, io => io.poll_write_vectored(cx, bufs)),
+        )
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -52,7 +52,8 @@ struct Plan {
 impl Drain {
     #[inline]
     pub(crate) fn phase(&self) -> Phase {
-        [Phase::Open, Phase::Draining, Phase::Refusing, Phase::Closed][usize::from(self.phase.load(SeqCst) & 3)]
+        [Phase::Open, Phase::Draining, Phase::Refusing, Phase::Closed]
+            [usize::from(self.phase.load(SeqCst) & 3)]
     }
 
     pub(super) fn is_scheduled(&self) -> bool {
@@ -60,7 +61,12 @@ impl Drain {
     }
 
     /// A second drain can only bring the deadlines forward. Says whether this is the first.
-    pub(super) fn schedule(self: &Arc<Self>, delay: Duration, grace: Duration, runtime: &Handle) -> bool {
+    pub(super) fn schedule(
+        self: &Arc<Self>,
+        delay: Duration,
+        grace: Duration,
+        runtime: &Handle,
+    ) -> bool {
         let now = Instant::now();
         let (mut begin, mut close) = (retry::after(now, delay), retry::after(now, grace));
         let mut plan = self.plan.lock();
@@ -74,8 +80,15 @@ impl Drain {
             }
             earlier.timer.abort();
         }
-        let steps = [(begin, Phase::Draining), (begin + REFUSE_AFTER, Phase::Refusing), (close, Phase::Closed)];
-        steps.iter().filter(|(due, _)| *due <= now).for_each(|(_, phase)| self.advance(*phase));
+        let steps = [
+            (begin, Phase::Draining),
+            (begin + REFUSE_AFTER, Phase::Refusing),
+            (close, Phase::Closed),
+        ];
+        steps
+            .iter()
+            .filter(|(due, _)| *due <= now)
+            .for_each(|(_, phase)| self.advance(*phase));
         let drain = self.clone();
         let timer = runtime.spawn(async move {
             for (due, phase) in steps {
@@ -83,7 +96,12 @@ impl Drain {
                 drain.advance(phase);
             }
         });
-        plan.replace(Box::new(Plan { begin, close, timer: timer.abort_handle() })).is_none()
+        plan.replace(Box::new(Plan {
+            begin,
+            close,
+            timer: timer.abort_handle(),
+        }))
+        .is_none()
     }
 
     /// The connection is gone.

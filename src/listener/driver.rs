@@ -81,14 +81,23 @@ impl Driver {
     }
 
     fn handle_listener(&mut self, state: Option<WatchState<Listener>>) {
-        let Some(state) = state.or_else(|| self.listener.take().map(|watch| final_state(&watch))) else { return };
+        let Some(state) = state.or_else(|| self.listener.take().map(|watch| final_state(&watch)))
+        else {
+            return;
+        };
         self.machine.handle_listener(state, Instant::now());
     }
 
     fn handle_routes(&mut self, change: Result<(tokio::task::Id, RouteChange), JoinError>) {
-        let Ok((task, (name, watch, is_open))) = change else { return };
+        let Ok((task, (name, watch, is_open))) = change else {
+            return;
+        };
         // A task can finish just before it is cancelled.
-        if self.route_watches.get(&name).is_none_or(|current| current.id() != task) {
+        if self
+            .route_watches
+            .get(&name)
+            .is_none_or(|current| current.id() != task)
+        {
             return;
         }
         if is_open {
@@ -111,15 +120,22 @@ impl Driver {
     async fn settle(&mut self) {
         let outcome = self.machine.poll_outcome(Instant::now());
         // New watches start before old ones are cancelled, so that the stream stays open.
-        let new = self.machine.wanted_routes().filter(|name| !self.route_watches.contains_key(*name));
+        let new = self
+            .machine
+            .wanted_routes()
+            .filter(|name| !self.route_watches.contains_key(*name));
         let new: Vec<_> = new.cloned().collect();
         if !new.is_empty() {
-            let watches = self.client.watch_many_routes(&new.iter().map(AsRef::as_ref).collect::<Vec<_>>());
+            let watches = self
+                .client
+                .watch_many_routes(&new.iter().map(AsRef::as_ref).collect::<Vec<_>>());
             for (name, watch) in new.into_iter().zip(watches) {
                 self.await_change(name, watch);
             }
         }
-        self.route_watches.extract_if(|name, _| !self.machine.wants_routes(name)).for_each(|(_, task)| task.abort());
+        self.route_watches
+            .extract_if(|name, _| !self.machine.wants_routes(name))
+            .for_each(|(_, task)| task.abort());
 
         match outcome {
             Outcome::Starting => {}
@@ -133,7 +149,10 @@ impl Driver {
             Outcome::Serving(config) => {
                 let config = Arc::new(config);
                 let before = self.in_force.replace(config.clone());
-                if before.as_ref().is_none_or(|before| !before.is_same(&config)) {
+                if before
+                    .as_ref()
+                    .is_none_or(|before| !before.is_same(&config))
+                {
                     let (shared, config) = (self.shared.clone(), config.clone());
                     // Its cost grows with the number of chains and of connections.
                     let activate = move || {
@@ -144,16 +163,30 @@ impl Driver {
                     let warnings = off_worker(activate).await;
                     self.log(&warnings);
                 }
-                let ambient_error = self.machine.ambient_error().map(|error| self.in_context(&error));
+                let ambient_error = self
+                    .machine
+                    .ambient_error()
+                    .map(|error| self.in_context(&error));
                 let obstacle = self.health.obstacle(&config);
-                self.shared.reporter.serving(&config, ambient_error, obstacle);
+                self.shared
+                    .reporter
+                    .serving(&config, ambient_error, obstacle);
             }
         }
     }
 
     fn in_context(&self, error: &Error) -> Error {
-        let node = self.shared.node_id.as_ref().map(|id| format!(" for node {id:?}")).unwrap_or_default();
-        let source = self.client.source_of(&self.name).map(|source| format!(" from {source}")).unwrap_or_default();
+        let node = self
+            .shared
+            .node_id
+            .as_ref()
+            .map(|id| format!(" for node {id:?}"))
+            .unwrap_or_default();
+        let source = self
+            .client
+            .source_of(&self.name)
+            .map(|source| format!(" from {source}"))
+            .unwrap_or_default();
         error.about(format_args!("Listener {:?}{node}{source}", self.name))
     }
 
@@ -178,18 +211,26 @@ impl Drop for Driver {
                 "the listener's task panicked, probably inside the xDS client or a certificate provider",
             )
         };
-        self.shared.close(std::thread::panicking().then(panicked), None);
+        self.shared
+            .close(std::thread::panicking().then(panicked), None);
     }
 }
 
 /// The state of a watch whose sender is gone. It must not stay pending, or pass for being up to date.
 fn final_state<T: Clone>(watch: &Watch<T>) -> WatchState<T> {
-    let dropped = Error::new(ErrorKind::Unavailable, "the xDS client dropped the watch, so no update will come");
+    let dropped = Error::new(
+        ErrorKind::Unavailable,
+        "the xDS client dropped the watch, so no update will come",
+    );
     match watch.state() {
         WatchState::Pending => WatchState::Failed(dropped),
-        WatchState::Ready { resource, ambient_error } => {
-            WatchState::Ready { resource, ambient_error: ambient_error.or(Some(dropped)) }
-        }
+        WatchState::Ready {
+            resource,
+            ambient_error,
+        } => WatchState::Ready {
+            resource,
+            ambient_error: ambient_error.or(Some(dropped)),
+        },
         failed @ WatchState::Failed(_) => failed,
     }
 }
@@ -201,14 +242,20 @@ fn warnings(config: &Config) -> Vec<String> {
             Ok(routes) => routes.warnings(),
             Err(error) => vec![format!("its RPCs fail: {error}")],
         };
-        warnings.extend(
-            found.iter().map(|warning| format!("route configuration {}: {warning}", crate::text::quoted(name))),
-        );
+        warnings.extend(found.iter().map(|warning| {
+            format!(
+                "route configuration {}: {warning}",
+                crate::text::quoted(name)
+            )
+        }));
     }
     for settings in &config.listener.parts.distinct_http {
         let table = config.table(settings);
         warnings.extend(
-            table.ok().and_then(|table| settings.check_overrides(table).err()).map(|e| format!("RPCs fail: {e}")),
+            table
+                .ok()
+                .and_then(|table| settings.check_overrides(table).err())
+                .map(|e| format!("RPCs fail: {e}")),
         );
     }
     warnings.extend(config.listener.warnings());

@@ -27,8 +27,11 @@ impl ListenerHandle {
     /// Fails if the client rejects that version, or if the listener closes first.
     pub async fn active(&self, version: &str) -> Result<Status, Error> {
         let is_active = |status: &Status| status.version() == Some(version);
-        let rejection = |status: &Status| status.error.clone().filter(|error| error.rejects(version));
-        let status = self.wait_for(|status| is_active(status) || rejection(status).is_some()).await?;
+        let rejection =
+            |status: &Status| status.error.clone().filter(|error| error.rejects(version));
+        let status = self
+            .wait_for(|status| is_active(status) || rejection(status).is_some())
+            .await?;
         match rejection(&status) {
             Some(error) if !is_active(&status) => Err(error),
             _ => Ok(status),
@@ -65,6 +68,8 @@ impl ListenerHandle {
 
 impl fmt::Debug for ListenerHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("ListenerHandle").field(&self.status()).finish()
+        f.debug_tuple("ListenerHandle")
+            .field(&self.status())
+            .finish()
     }
 }

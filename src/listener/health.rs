@@ -22,24 +22,36 @@ pub(super) struct Health {
 
 impl Health {
     pub(super) fn new(owner: watch::Receiver<Option<Arc<Terms>>>) -> Self {
-        Self { owner, certificates: JoinSet::new() }
+        Self {
+            owner,
+            certificates: JoinSet::new(),
+        }
     }
 
     /// Why no call can succeed. One chain that works is enough.
     pub(super) fn obstacle(&mut self, config: &Config) -> Option<Error> {
         self.certificates = JoinSet::new();
         let Some(terms) = self.owner.borrow_and_update().clone() else {
-            return Some(Error::new(ErrorKind::Usage, "nothing accepts its connections yet"));
+            return Some(Error::new(
+                ErrorKind::Usage,
+                "nothing accepts its connections yet",
+            ));
         };
         let mut first_obstacle = None;
         let mut tried = HashSet::default();
         for chain in config.listener.chains() {
             // Thousands of chains may share their settings.
-            if !tried.insert((chain.tls.as_ref().map(Arc::as_ptr), Arc::as_ptr(&chain.http))) {
+            if !tried.insert((
+                chain.tls.as_ref().map(Arc::as_ptr),
+                Arc::as_ptr(&chain.http),
+            )) {
                 continue;
             }
-            let Err(cause) = self.check(chain, config, &terms) else { return None };
-            first_obstacle.get_or_insert_with(|| cause.about(format_args!("chain {:?}", chain.name)));
+            let Err(cause) = self.check(chain, config, &terms) else {
+                return None;
+            };
+            first_obstacle
+                .get_or_insert_with(|| cause.about(format_args!("chain {:?}", chain.name)));
         }
         first_obstacle
     }
@@ -54,16 +66,22 @@ impl Health {
     }
 
     fn check(&mut self, chain: &FilterChain, config: &Config, terms: &Terms) -> Result<(), Error> {
-        let transport = terms.transport(chain).map_err(|refusal| Error::new(ErrorKind::Usage, refusal))?;
+        let transport = terms
+            .transport(chain)
+            .map_err(|refusal| Error::new(ErrorKind::Usage, refusal))?;
         if terms.enforces_filters {
             chain.http.check_overrides(config.table(&chain.http)?)?;
         }
-        let Transport::Xds(tls) = transport else { return Ok(()) };
+        let Transport::Xds(tls) = transport else {
+            return Ok(());
+        };
 
         // Subscribed to before the check, so that no change falls between the two.
         let changed = tls.changed();
         let now = SystemTime::now();
-        let time_left = tls.expiry().and_then(|expiry| expiry.duration_since(now).ok());
+        let time_left = tls
+            .expiry()
+            .and_then(|expiry| expiry.duration_since(now).ok());
         let expires = time_left.map(|left| retry::after(Instant::now(), left));
         self.certificates.spawn(async move {
             tokio::select! { () = changed => {}, () = retry::until(expires) => {} }

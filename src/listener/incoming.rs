@@ -37,19 +37,30 @@ impl Incoming {
 
 impl<C> Incoming<C> {
     pub(crate) fn wrapping(listener: XdsListener, wrap: fn(Connection) -> C) -> Self {
-        Self { next: Some(next(listener)), wrap }
+        Self {
+            next: Some(next(listener)),
+            wrap,
+        }
     }
 }
 
 fn next(mut listener: XdsListener) -> Next {
-    Box::pin(async move { listener.accept().await.ok().map(|connection| (listener, connection)) })
+    Box::pin(async move {
+        listener
+            .accept()
+            .await
+            .ok()
+            .map(|connection| (listener, connection))
+    })
 }
 
 impl<C> Stream for Incoming<C> {
     type Item = Result<C, Infallible>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Some(pending) = &mut self.next else { return Poll::Ready(None) };
+        let Some(pending) = &mut self.next else {
+            return Poll::Ready(None);
+        };
         let (listener, connection) = ready!(pending.as_mut().poll(cx)).unzip();
         self.next = listener.map(next);
         Poll::Ready(connection.map(self.wrap).map(Ok))

@@ -40,11 +40,25 @@ pub(super) struct Secured {
 
 impl ConnectionInfo {
     pub(super) fn new(tracked: Arc<Tracked>, secured: Option<Secured>) -> Self {
-        let (principal, tls) = secured.map(|secured| (secured.principal, secured.info)).unzip();
-        let server_name = tracked.hello().and_then(|hello| hello.server_name.clone()).unwrap_or_default();
-        let caller = Caller::new(Peer { addresses: tracked.addresses, server_name, principal });
+        let (principal, tls) = secured
+            .map(|secured| (secured.principal, secured.info))
+            .unzip();
+        let server_name = tracked
+            .hello()
+            .and_then(|hello| hello.server_name.clone())
+            .unwrap_or_default();
+        let caller = Caller::new(Peer {
+            addresses: tracked.addresses,
+            server_name,
+            principal,
+        });
         let certificates = tls.as_deref().and_then(TlsConnectInfo::peer_certs);
-        Self(Arc::new(Facts { tracked, caller, tls, certificates }))
+        Self(Arc::new(Facts {
+            tracked,
+            caller,
+            tls,
+            certificates,
+        }))
     }
 
     /// The name of the filter chain that it was matched to.
@@ -74,7 +88,11 @@ impl ConnectionInfo {
 
     /// The certificates that the peer presented, in DER form, the verified leaf first.
     pub fn peer_certificates(&self) -> impl Iterator<Item = &[u8]> {
-        self.0.certificates.iter().flat_map(|chain| chain.iter()).map(AsRef::as_ref)
+        self.0
+            .certificates
+            .iter()
+            .flat_map(|chain| chain.iter())
+            .map(AsRef::as_ref)
     }
 
     /// Whether [`draining`](Self::draining) would return at once.
@@ -87,11 +105,19 @@ impl ConnectionInfo {
     /// Under [`XdsServer`](crate::XdsServer) the GOAWAY has been queued by then, so a streaming
     /// handler can finish early and its client will retry on a new connection.
     pub async fn draining(&self) {
-        self.0.tracked.drain.wait_until(|drain| self.is_signalled(drain)).await;
+        self.0
+            .tracked
+            .drain
+            .wait_until(|drain| self.is_signalled(drain))
+            .await;
     }
 
     fn is_signalled(&self, drain: &Drain) -> bool {
-        if self.0.tracked.terms.is_xds_server { drain.is_announced() } else { drain.phase() >= Phase::Draining }
+        if self.0.tracked.terms.is_xds_server {
+            drain.is_announced()
+        } else {
+            drain.phase() >= Phase::Draining
+        }
     }
 
     pub(crate) fn tracked(&self) -> &Tracked {
@@ -122,5 +148,8 @@ impl fmt::Debug for ConnectionInfo {
 }
 
 pub(super) fn tcp_info(addresses: &Addresses) -> TcpConnectInfo {
-    TcpConnectInfo { local_addr: Some(addresses.local), remote_addr: Some(addresses.remote) }
+    TcpConnectInfo {
+        local_addr: Some(addresses.local),
+        remote_addr: Some(addresses.remote),
+    }
 }

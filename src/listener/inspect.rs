@@ -25,7 +25,11 @@ pub(super) async fn client_hello(socket: &mut Socket) -> io::Result<Option<Hello
             match (parser.read_tls(&mut &bytes[parsed..]), parser.accept()) {
                 (_, Ok(Some(accepted))) => {
                     let hello = accepted.client_hello();
-                    let protocols = hello.alpn().into_iter().flatten().filter_map(|name| str::from_utf8(name).ok());
+                    let protocols = hello
+                        .alpn()
+                        .into_iter()
+                        .flatten()
+                        .filter_map(|name| str::from_utf8(name).ok());
                     return Ok(Some(Hello {
                         server_name: hello.server_name().map(str::to_ascii_lowercase),
                         protocols: protocols.map(str::to_owned).collect(),

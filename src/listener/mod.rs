@@ -144,7 +144,9 @@ impl XdsListener {
         self.announce_owner();
         loop {
             let accepted = self.acceptor.accept(&self.shared).await?;
-            if let Some(admitted) = Admitted::new(accepted, &self.shared, &self.terms, &self.stream_options) {
+            if let Some(admitted) =
+                Admitted::new(accepted, &self.shared, &self.terms, &self.stream_options)
+            {
                 return Ok(admitted);
             }
         }
@@ -152,7 +154,10 @@ impl XdsListener {
 
     /// Health waits for this: until something accepts, connections hang in the backlog.
     fn announce_owner(&mut self) {
-        let is_known = self.announced.as_ref().is_some_and(|terms| Arc::ptr_eq(terms, &self.terms));
+        let is_known = self
+            .announced
+            .as_ref()
+            .is_some_and(|terms| Arc::ptr_eq(terms, &self.terms));
         if !is_known {
             self.announced = Some(self.terms.clone());
             self.shared.owner.send_replace(self.announced.clone());
@@ -168,6 +173,8 @@ impl Drop for XdsListener {
 
 impl fmt::Debug for XdsListener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("XdsListener").field(&self.handle().status()).finish()
+        f.debug_tuple("XdsListener")
+            .field(&self.handle().status())
+            .finish()
     }
 }

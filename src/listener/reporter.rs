@@ -43,9 +43,16 @@ impl Reporter {
         })
     }
 
-    pub(super) fn serving(&self, config: &Config, ambient_error: Option<Error>, obstacle: Option<Error>) {
+    pub(super) fn serving(
+        &self,
+        config: &Config,
+        ambient_error: Option<Error>,
+        obstacle: Option<Error>,
+    ) {
         let routes = config.routes.iter();
-        let versions = routes.filter_map(|(name, routes)| Some((name.clone(), routes.as_ref().ok()?.version().into())));
+        let versions = routes.filter_map(|(name, routes)| {
+            Some((name.clone(), routes.as_ref().ok()?.version().into()))
+        });
         let versions = Arc::new(versions.collect());
         self.change(|status| {
             status.mode = Mode::Serving;
@@ -78,7 +85,10 @@ impl Reporter {
                     if let Some(queue) = &self.callback {
                         queue.is_cancelled.store(true, Ordering::SeqCst);
                     }
-                    close(status, Error::new(ErrorKind::Closed, "the listener has shut down"));
+                    close(
+                        status,
+                        Error::new(ErrorKind::Closed, "the listener has shut down"),
+                    );
                 });
             }
         }
@@ -96,11 +106,16 @@ impl Reporter {
 
     /// Logs with no lock held, since a subscriber may block or ask for the status.
     fn change(&self, edit: impl FnOnce(&mut Status)) {
-        let Some((before, after)) = self.publish(edit) else { return };
+        let Some((before, after)) = self.publish(edit) else {
+            return;
+        };
         if differ_in_mode(&before, &after) {
             self.log_mode(&after);
         }
-        if let Some(error) = after.ambient_error().filter(|_| after.ambient_error() != before.ambient_error()) {
+        if let Some(error) = after
+            .ambient_error()
+            .filter(|_| after.ambient_error() != before.ambient_error())
+        {
             let address = after.address();
             throttled!(self.staleness_log, warn, %address, %error, "the configuration in force may be stale");
         }
@@ -149,12 +164,19 @@ impl CallbackQueue {
         let is_cancelled = Arc::new(AtomicBool::new(false));
         let flag = is_cancelled.clone();
         crate::thread::spawn("xds-mode", move || deliver(queued, &flag, callback))?;
-        Ok(Self { changes, is_cancelled })
+        Ok(Self {
+            changes,
+            is_cancelled,
+        })
     }
 }
 
 /// Ends with the listener, though handles may keep the sender alive for longer.
-fn deliver(mut queued: broadcast::Receiver<Status>, is_cancelled: &AtomicBool, mut callback: Callback) {
+fn deliver(
+    mut queued: broadcast::Receiver<Status>,
+    is_cancelled: &AtomicBool,
+    mut callback: Callback,
+) {
     loop {
         let status = match queued.blocking_recv() {
             Ok(status) => status,

@@ -50,7 +50,12 @@ impl RunningRpc {
             revoked: OnceLock::new(),
             wakers: Default::default(),
         });
-        connection.tracked().running.0.lock().insert(Arc::as_ptr(&rpc).addr(), Arc::downgrade(&rpc));
+        connection
+            .tracked()
+            .running
+            .0
+            .lock()
+            .insert(Arc::as_ptr(&rpc).addr(), Arc::downgrade(&rpc));
         rpc
     }
 
@@ -76,8 +81,16 @@ fn copy_of(head: &Parts) -> Parts {
 
 impl Drop for RunningRpc {
     fn drop(&mut self) {
-        self.connection.tracked().running.0.lock().remove(&std::ptr::from_ref(self).addr());
-        self.countdown.get_mut().take().inspect(|countdown| countdown.abort());
+        self.connection
+            .tracked()
+            .running
+            .0
+            .lock()
+            .remove(&std::ptr::from_ref(self).addr());
+        self.countdown
+            .get_mut()
+            .take()
+            .inspect(|countdown| countdown.abort());
     }
 }
 
@@ -89,7 +102,11 @@ impl RunningRpcs {
         let deadline = retry::after(Instant::now(), connection.shared.options.drain_grace);
         for rpc in running {
             let caller = rpc.connection.caller();
-            let head = Head { parts: &mut copy_of(&rpc.head), protocol: rpc.protocol, seed: rpc.seed };
+            let head = Head {
+                parts: &mut copy_of(&rpc.head),
+                protocol: rpc.protocol,
+                seed: rpc.seed,
+            };
             let settled = head.settle(&policy.settings.head, caller);
             // It is too late to send the caller elsewhere.
             let decision = match settled {
@@ -112,7 +129,10 @@ impl RunningRpcs {
 
 async fn revoke_at(deadline: Instant, rpc: Weak<RunningRpc>, rejection: Rejection) {
     tokio::time::sleep_until(deadline).await;
-    if let Some(rpc) = rpc.upgrade().filter(|rpc| rpc.revoked.set(rejection).is_ok()) {
+    if let Some(rpc) = rpc
+        .upgrade()
+        .filter(|rpc| rpc.revoked.set(rejection).is_ok())
+    {
         rpc.connection.tracked().shared.counters.lock().rpcs_revoked += 1;
         rpc.wakers.iter().for_each(AtomicWaker::wake);
     }

@@ -87,9 +87,15 @@ impl Shared {
     /// So every connection is either matched by the new configuration or examined by `activate`.
     pub(super) fn register(&self, connection: &Arc<Tracked>, config: &Arc<Config>) -> bool {
         let mut registry = self.registry.lock();
-        let is_current = self.config.load().as_ref().is_some_and(|current| Arc::ptr_eq(current, config));
+        let is_current = self
+            .config
+            .load()
+            .as_ref()
+            .is_some_and(|current| Arc::ptr_eq(current, config));
         if is_current {
-            registry.connections.insert(Arc::as_ptr(connection).addr(), connection.clone());
+            registry
+                .connections
+                .insert(Arc::as_ptr(connection).addr(), connection.clone());
         }
         is_current
     }
@@ -117,7 +123,9 @@ impl Shared {
         drop(registry);
 
         let mut update = Update::new(before.as_deref(), config.map(Arc::as_ref), &self.options);
-        connections.iter().for_each(|connection| update.apply(connection));
+        connections
+            .iter()
+            .for_each(|connection| update.apply(connection));
         if let Some(config) = config {
             for tls in &config.listener.parts.distinct_tls {
                 tls.start_providers();
@@ -135,14 +143,20 @@ impl Shared {
         drop(registry);
         self.reporter.close(failure);
         if let Some(grace) = grace.or(is_first.then_some(self.options.drain_grace)) {
-            self.connections().iter().for_each(|connection| connection.drain(Duration::ZERO, grace));
+            self.connections()
+                .iter()
+                .for_each(|connection| connection.drain(Duration::ZERO, grace));
         }
     }
 
     /// Waits until the listener has stopped for good, and says why.
     pub(super) async fn closed(&self) -> Error {
         let mut changes = self.reporter.status.subscribe();
-        let cause = changes.wait_for(|status| status.is_closed).await.ok().and_then(|status| status.cause().cloned());
+        let cause = changes
+            .wait_for(|status| status.is_closed)
+            .await
+            .ok()
+            .and_then(|status| status.cause().cloned());
         cause.unwrap_or_else(|| Error::new(crate::ErrorKind::Closed, "the listener has shut down"))
     }
 
@@ -163,7 +177,9 @@ impl Shared {
         let (address, chain) = (self.address, chain.map(tracing::field::debug));
         match refusal {
             // The mode has been logged with its cause, and probes make this routine.
-            Refusal::NotServing => tracing::debug!(%address, %remote, "closed a connection while not serving"),
+            Refusal::NotServing => {
+                tracing::debug!(%address, %remote, "closed a connection while not serving")
+            }
             _ => {
                 throttled!(self.logs.refusal, warn, %address, %remote, chain, reason = %refusal, "closed a connection")
             }
@@ -183,7 +199,11 @@ pub(super) struct Slot(Arc<Slots>);
 
 impl Slots {
     fn new(max: usize) -> Arc<Self> {
-        Arc::new(Self { max, taken: AtomicUsize::new(0), emptied: Notify::new() })
+        Arc::new(Self {
+            max,
+            taken: AtomicUsize::new(0),
+            emptied: Notify::new(),
+        })
     }
 
     pub(super) fn take(self: &Arc<Self>) -> Option<Slot> {

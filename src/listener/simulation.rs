@@ -17,7 +17,9 @@ use super::{BindOptions, Mode, Phase, Terms, XdsListener};
 use crate::client::ads::simulated::{Simulated, Watched, server};
 use crate::peer::Addresses;
 use crate::testing::{ChainSpec, ListenerSpec, RoutesSpec};
-use crate::{Credentials, Error, Listener, Resource, RouteConfiguration, Watch, WatchSender, XdsClient};
+use crate::{
+    Credentials, Error, Listener, Resource, RouteConfiguration, Watch, WatchSender, XdsClient,
+};
 
 const LISTENER: &str = "listener";
 const ROUTES: [&str; 2] = ["r0", "r1"];
@@ -76,18 +78,28 @@ impl Model {
             Event::Invalid(_, name) => fail(name, self.drops_invalid),
             Event::Deletion(_) => {
                 if self.cache[LISTENER].0.is_some() {
-                    self.cache.insert(LISTENER, (self.cache[LISTENER].0.filter(|_| !self.drops_deleted), true));
+                    self.cache.insert(
+                        LISTENER,
+                        (self.cache[LISTENER].0.filter(|_| !self.drops_deleted), true),
+                    );
                 }
             }
             Event::Connect(link) => self.streams[link] = Some(false),
-            Event::Disconnect(link) => self.is_down[link] |= self.streams[link].take() != Some(true),
+            Event::Disconnect(link) => {
+                self.is_down[link] |= self.streams[link].take() != Some(true)
+            }
             Event::Valid(_, name, version) => _ = self.cache.insert(name, (Some(version), false)),
             // The Listener that was waiting becomes active, and its routes count as failed.
-            Event::WarmingExpires => {
-                self.resolved.extend(self.pending.and_then(|it| it.routes).map(|name| (name, None)))
-            }
+            Event::WarmingExpires => self.resolved.extend(
+                self.pending
+                    .and_then(|it| it.routes)
+                    .map(|name| (name, None)),
+            ),
             Event::TimersExpire if self.streams == [None; 2] => {}
-            Event::TimersExpire => self.cache.values_mut().for_each(|entry| entry.1 |= entry.0.is_none()),
+            Event::TimersExpire => self
+                .cache
+                .values_mut()
+                .for_each(|entry| entry.1 |= entry.0.is_none()),
         }
         // Once for the event, once for a watch that it starts, and once for the one that this ends.
         (0..3).for_each(|_| self.settle());
@@ -103,18 +115,30 @@ impl Model {
             (None, false) if !is_down => {}
             _ => (self.active, self.pending, self.has_failed) = (None, None, true),
         }
-        let heard = self.cache.iter().filter(|(_, (cached, has_fault))| cached.is_some() || *has_fault || is_down);
-        self.resolved.extend(heard.map(|(name, (cached, _))| (*name, cached.map(|version| version.number))));
-        if let Some(ready) =
-            self.pending.take_if(|version| version.routes.is_none_or(|name| self.resolved.contains_key(name)))
-        {
+        let heard = self
+            .cache
+            .iter()
+            .filter(|(_, (cached, has_fault))| cached.is_some() || *has_fault || is_down);
+        self.resolved
+            .extend(heard.map(|(name, (cached, _))| (*name, cached.map(|version| version.number))));
+        if let Some(ready) = self.pending.take_if(|version| {
+            version
+                .routes
+                .is_none_or(|name| self.resolved.contains_key(name))
+        }) {
             self.active = Some(ready);
         }
-        let wanted: Vec<_> =
-            [self.active, self.pending].into_iter().flatten().filter_map(|version| version.routes).collect();
-        self.cache.retain(|name, _| *name == LISTENER || wanted.contains(name));
+        let wanted: Vec<_> = [self.active, self.pending]
+            .into_iter()
+            .flatten()
+            .filter_map(|version| version.routes)
+            .collect();
+        self.cache
+            .retain(|name, _| *name == LISTENER || wanted.contains(name));
         self.resolved.retain(|name, _| wanted.contains(name));
-        wanted.into_iter().for_each(|name| _ = self.cache.entry(name).or_default());
+        wanted
+            .into_iter()
+            .for_each(|name| _ = self.cache.entry(name).or_default());
     }
 
     fn mode(&self) -> Mode {
@@ -128,12 +152,17 @@ impl Model {
     /// The chain and the virtual host in force. Inline routes have the host `*`.
     fn serving(&self) -> Option<(String, Option<String>)> {
         let active = self.active?;
-        let host = active.routes.map_or(Some("*".into()), |name| self.resolved[name].map(|number| number.to_string()));
+        let host = active.routes.map_or(Some("*".into()), |name| {
+            self.resolved[name].map(|number| number.to_string())
+        });
         Some((active.number.to_string(), host))
     }
 
     fn random_event(&self, rng: &mut Rng, number: u32) -> Event {
-        let (link, name) = (rng.usize(..=self.current), *rng.choice(self.cache.keys()).unwrap());
+        let (link, name) = (
+            rng.usize(..=self.current),
+            *rng.choice(self.cache.keys()).unwrap(),
+        );
         let routes = (name == LISTENER && rng.u32(..4) > 0).then(|| ROUTES[rng.usize(..2)]);
         match (self.streams[link], rng.u32(..20)) {
             (_, 0) => Event::TimersExpire,
@@ -142,7 +171,15 @@ impl Model {
             (None, _) => Event::Connect(link),
             (Some(_), 6..8) => Event::Invalid(link, name),
             (Some(_), 8) => Event::Deletion(link),
-            (Some(_), roll) => Event::Valid(link, name, Version { number, routes, is_misaddressed: roll == 9 }),
+            (Some(_), roll) => Event::Valid(
+                link,
+                name,
+                Version {
+                    number,
+                    routes,
+                    is_misaddressed: roll == 9,
+                },
+            ),
         }
     }
 }
@@ -189,11 +226,21 @@ struct System {
 
 impl System {
     fn new(features: &[&str]) -> Self {
-        let client = Simulated::new(&json!({"xds_servers": [server("a", features), server("b", features)]}), false);
+        let client = Simulated::new(
+            &json!({"xds_servers": [server("a", features), server("b", features)]}),
+            false,
+        );
         let client = SimulatedClient(Arc::new(Mutex::new(client)));
-        let socket = BindOptions::new().bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
-        let builder = XdsListener::builder().warming_timeout(WARMING_TIMEOUT).drain_grace(Duration::MAX);
-        Self { listener: builder.build(socket, client.clone()).unwrap(), client }
+        let socket = BindOptions::new()
+            .bind((Ipv4Addr::LOCALHOST, 0).into())
+            .unwrap();
+        let builder = XdsListener::builder()
+            .warming_timeout(WARMING_TIMEOUT)
+            .drain_grace(Duration::MAX);
+        Self {
+            listener: builder.build(socket, client.clone()).unwrap(),
+            client,
+        }
     }
 
     async fn apply(&self, event: Event) {
@@ -213,17 +260,35 @@ impl System {
         let mut client = self.client.0.lock();
         let bound = self.listener.local_addr();
         let listener = ListenerSpec::new(bound).name(LISTENER);
-        let mut respond =
-            |link, resource: Resource| client.respond(link, resource.type_url(), std::slice::from_ref(&resource));
+        let mut respond = |link, resource: Resource| {
+            client.respond(link, resource.type_url(), std::slice::from_ref(&resource))
+        };
         match event {
-            Event::Valid(link, LISTENER, Version { number, routes, is_misaddressed }) => {
-                let chain = routes.into_iter().fold(ChainSpec::new(&number.to_string()), ChainSpec::rds);
-                let address = if is_misaddressed { (bound.ip(), 1).into() } else { bound };
+            Event::Valid(
+                link,
+                LISTENER,
+                Version {
+                    number,
+                    routes,
+                    is_misaddressed,
+                },
+            ) => {
+                let chain = routes
+                    .into_iter()
+                    .fold(ChainSpec::new(&number.to_string()), ChainSpec::rds);
+                let address = if is_misaddressed {
+                    (bound.ip(), 1).into()
+                } else {
+                    bound
+                };
                 respond(link, listener.address(address).chain(chain).into());
             }
-            Event::Valid(link, name, version) => {
-                respond(link, RoutesSpec::new(name).host(&version.number.to_string(), []).into())
-            }
+            Event::Valid(link, name, version) => respond(
+                link,
+                RoutesSpec::new(name)
+                    .host(&version.number.to_string(), [])
+                    .into(),
+            ),
             Event::Invalid(link, LISTENER) => respond(link, listener.into()),
             Event::Invalid(link, name) => respond(link, RoutesSpec::new(name).host("", []).into()),
             Event::Deletion(link) => client.respond(link, Resource::LISTENER, &[]),
@@ -241,8 +306,18 @@ impl System {
             is_xds_server: true,
         });
         let (shared, bound) = (&self.listener.shared, self.listener.local_addr());
-        let unmatched = Unmatched { shared: shared.clone(), terms, open: shared.open.take()? };
-        match unmatched.choose_chain(Addresses { local: bound, remote: bound }, &Inspected::NotAsked)? {
+        let unmatched = Unmatched {
+            shared: shared.clone(),
+            terms,
+            open: shared.open.take()?,
+        };
+        match unmatched.choose_chain(
+            Addresses {
+                local: bound,
+                remote: bound,
+            },
+            &Inspected::NotAsked,
+        )? {
             Stage::Matched(registration, _) => Some(registration),
             Stage::Uninspected(..) => unreachable!("no Listener here has an inspector"),
         }
@@ -256,7 +331,14 @@ impl System {
 }
 
 fn served_by(connection: &Registration) -> (String, Option<String>) {
-    let host = connection.tracked.policy.load().table.as_ref().ok().map(|table| table.hosts[0].name.clone());
+    let host = connection
+        .tracked
+        .policy
+        .load()
+        .table
+        .as_ref()
+        .ok()
+        .map(|table| table.hosts[0].name.clone());
     (connection.tracked.chain_name.to_string(), host)
 }
 
@@ -264,12 +346,18 @@ async fn run(histories: u64) {
     let mut seen = BTreeMap::<_, u64>::new();
     for seed in 0..histories {
         let rng = &mut Rng::with_seed(seed);
-        let features: Vec<_> =
-            ["fail_on_data_errors", "ignore_resource_deletion"].into_iter().filter(|_| rng.u32(..3) == 0).collect();
+        let features: Vec<_> = ["fail_on_data_errors", "ignore_resource_deletion"]
+            .into_iter()
+            .filter(|_| rng.u32(..3) == 0)
+            .collect();
         let drops_invalid = features.contains(&"fail_on_data_errors");
         let cache = BTreeMap::from([(LISTENER, (None, false))]);
-        let mut model =
-            Model { drops_invalid, drops_deleted: drops_invalid || features.is_empty(), cache, ..Model::default() };
+        let mut model = Model {
+            drops_invalid,
+            drops_deleted: drops_invalid || features.is_empty(),
+            cache,
+            ..Model::default()
+        };
         let (system, mut history) = (System::new(&features), Vec::new());
         let (mut connections, mut ever_active) = (Vec::new(), BTreeSet::new());
         for number in 0..rng.u32(1..60) {
@@ -280,34 +368,64 @@ async fn run(histories: u64) {
             let newest = system.connect();
             let (links, entries) = system.client_state();
             let mode = system.listener.handle().status().mode();
-            let actual = (mode, newest.as_ref().map(served_by), links.len() - 1, entries);
-            let expected =
-                (model.mode(), model.serving(), model.current, model.cache.keys().map(ToString::to_string).collect());
+            let actual = (
+                mode,
+                newest.as_ref().map(served_by),
+                links.len() - 1,
+                entries,
+            );
+            let expected = (
+                model.mode(),
+                model.serving(),
+                model.current,
+                model.cache.keys().map(ToString::to_string).collect(),
+            );
             assert_eq!(actual, expected, "seed {seed}, {features:?}: {history:?}");
 
             ever_active.extend(model.serving());
             connections.extend(newest.filter(|_| rng.u32(..4) == 0));
             for connection in &connections {
-                let (served, is_draining) = (served_by(connection), connection.tracked.drain.phase() > Phase::Open);
-                assert!(ever_active.contains(&served), "seed {seed}: {served:?} was never active in {history:?}");
+                let (served, is_draining) = (
+                    served_by(connection),
+                    connection.tracked.drain.phase() > Phase::Open,
+                );
+                assert!(
+                    ever_active.contains(&served),
+                    "seed {seed}: {served:?} was never active in {history:?}"
+                );
                 assert!(
                     is_draining || Some(served) == model.serving(),
                     "seed {seed}: a stale connection in {history:?}"
                 );
             }
-            *seen.entry((model.mode().to_string(), model.current, model.pending.is_some())).or_default() += 1;
+            *seen
+                .entry((
+                    model.mode().to_string(),
+                    model.current,
+                    model.pending.is_some(),
+                ))
+                .or_default() += 1;
         }
 
         let shared = system.listener.shared.clone();
         shared.close(None, None);
         assert!(system.connect().is_none(), "seed {seed}");
-        assert!(connections.iter().all(|open| open.tracked.drain.phase() > Phase::Open), "seed {seed}");
+        assert!(
+            connections
+                .iter()
+                .all(|open| open.tracked.drain.phase() > Phase::Open),
+            "seed {seed}"
+        );
         system.listener.close().await;
         drop(connections);
         // Lets the runtime drop the route watches and the timers of the drains.
         tokio::time::sleep(Duration::from_millis(1)).await;
         let client = system.client.0.lock();
-        assert_eq!((client.links(), client.entries(), shared.connections().len()), (vec![], vec![], 0), "seed {seed}");
+        assert_eq!(
+            (client.links(), client.entries(), shared.connections().len()),
+            (vec![], vec![], 0),
+            "seed {seed}"
+        );
     }
     // Every mode, on either server, with and without a pending Listener.
     assert_eq!(seen.len(), 12, "{seen:?}");

@@ -26,22 +26,36 @@ pub struct BindOptions {
 impl BindOptions {
     /// The defaults.
     pub fn new() -> Self {
-        Self { dual_stack: true, reuse_address: true, reuse_port: false, backlog: 4096 }
+        Self {
+            dual_stack: true,
+            reuse_address: true,
+            reuse_port: false,
+            backlog: 4096,
+        }
     }
 
     /// Whether an IPv6 socket also takes IPv4 connections. Default: on.
     pub fn dual_stack(self, enabled: bool) -> Self {
-        Self { dual_stack: enabled, ..self }
+        Self {
+            dual_stack: enabled,
+            ..self
+        }
     }
 
     /// Sets `SO_REUSEADDR`, so that a restart need not wait for old connections. Default: on.
     pub fn reuse_address(self, enabled: bool) -> Self {
-        Self { reuse_address: enabled, ..self }
+        Self {
+            reuse_address: enabled,
+            ..self
+        }
     }
 
     /// Sets `SO_REUSEPORT`, so that several sockets can share the port. Default: off.
     pub fn reuse_port(self, enabled: bool) -> Self {
-        Self { reuse_port: enabled, ..self }
+        Self {
+            reuse_port: enabled,
+            ..self
+        }
     }
 
     /// How many connections may wait to be accepted. The system may lower it. Default: 4,096.
@@ -56,7 +70,11 @@ impl BindOptions {
     /// Outside a tokio runtime.
     pub fn bind(&self, address: SocketAddr) -> io::Result<TcpListener> {
         let bind = || {
-            let socket = Socket::new(Domain::for_address(address), Type::STREAM, Some(Protocol::TCP))?;
+            let socket = Socket::new(
+                Domain::for_address(address),
+                Type::STREAM,
+                Some(Protocol::TCP),
+            )?;
             if address.is_ipv6() {
                 socket.set_only_v6(!self.dual_stack)?;
             }
@@ -67,7 +85,9 @@ impl BindOptions {
             socket.listen(self.backlog.try_into().unwrap_or(i32::MAX))?;
             TcpListener::from_std(socket.into())
         };
-        bind().map_err(|error| io::Error::new(error.kind(), format!("cannot listen on {address}: {error}")))
+        bind().map_err(|error| {
+            io::Error::new(error.kind(), format!("cannot listen on {address}: {error}"))
+        })
     }
 }
 
@@ -110,7 +130,9 @@ impl StreamOptions {
         Self {
             nodelay: self.nodelay.or(other.nodelay),
             keepalive: match (self.keepalive, other.keepalive) {
-                (Keepalive::Unset, theirs) | (Keepalive::Never, theirs @ Keepalive::After(_)) => theirs,
+                (Keepalive::Unset, theirs) | (Keepalive::Never, theirs @ Keepalive::After(_)) => {
+                    theirs
+                }
                 (ours, _) => ours,
             },
             keepalive_interval: self.keepalive_interval.or(other.keepalive_interval),
@@ -122,11 +144,15 @@ impl StreamOptions {
         stream.set_nodelay(self.nodelay.unwrap_or(true))?;
         let (idle, interval) = match self.keepalive {
             Keepalive::Never => return Ok(()),
-            Keepalive::Unset => (DEFAULT_KEEPALIVE, self.keepalive_interval.or(Some(DEFAULT_KEEPALIVE))),
+            Keepalive::Unset => (
+                DEFAULT_KEEPALIVE,
+                self.keepalive_interval.or(Some(DEFAULT_KEEPALIVE)),
+            ),
             Keepalive::After(idle) => (idle, self.keepalive_interval),
         };
         // Linux counts whole seconds in this range, and anything else would fail every connection.
-        let seconds = |time: Duration| time.clamp(Duration::from_secs(1), Duration::from_secs(32_767));
+        let seconds =
+            |time: Duration| time.clamp(Duration::from_secs(1), Duration::from_secs(32_767));
         let mut keepalive = TcpKeepalive::new().with_time(seconds(idle));
         if let Some(interval) = interval {
             keepalive = keepalive.with_interval(seconds(interval));

@@ -119,7 +119,11 @@ impl Counters {
         self.count_any(Some(chain), add);
     }
 
-    pub(super) fn count_any(&mut self, chain: Option<&Arc<str>>, add: impl Fn(&mut ConnectionCounts)) {
+    pub(super) fn count_any(
+        &mut self,
+        chain: Option<&Arc<str>>,
+        add: impl Fn(&mut ConnectionCounts),
+    ) {
         add(&mut self.total);
         if let Some(chain) = chain {
             add(self.chains.entry(chain.clone()).or_default());
@@ -135,14 +139,27 @@ impl Counters {
             Refusal::HandshakeLimit(_) => "handshake_limit",
             Refusal::Socket(_) => "socket_error",
         };
-        self.count_any(chain, |counts| *counts.refused.entry(cause).or_default() += 1);
+        self.count_any(chain, |counts| {
+            *counts.refused.entry(cause).or_default() += 1
+        });
     }
 
     pub(crate) fn verdict(&mut self, verdict: &Verdict<'_>) {
-        let Verdict { filter, matched, shadow, allowed, .. } = *verdict;
+        let Verdict {
+            filter,
+            matched,
+            shadow,
+            allowed,
+            ..
+        } = *verdict;
         *self
             .policies
-            .entry(PolicyKey { filter: filter.clone(), policy: matched.cloned(), shadow, allowed })
+            .entry(PolicyKey {
+                filter: filter.clone(),
+                policy: matched.cloned(),
+                shadow,
+                allowed,
+            })
             .or_default() += 1;
         self.rpcs_denied += u64::from(!shadow && !allowed);
     }
@@ -151,27 +168,42 @@ impl Counters {
     pub(super) fn forget_stale_labels(counters: &Mutex<Self>, config: &Config) {
         if !counters.lock().chains.is_empty() {
             let live: HashSet<_> = config.listener.chains().map(FilterChain::name).collect();
-            counters.lock().chains.retain(|name, _| live.contains(&**name));
+            counters
+                .lock()
+                .chains
+                .retain(|name, _| live.contains(&**name));
         }
         if !counters.lock().policies.is_empty() {
             let mut live = HashSet::default();
             for (name, filter) in rbac_filters(config) {
                 let policies = filter.rule_sets().flat_map(|(rules, _)| &rules.policies);
-                live.extend(policies.map(|policy| Some(&*policy.name)).chain([None]).map(|policy| (name, policy)));
+                live.extend(
+                    policies
+                        .map(|policy| Some(&*policy.name))
+                        .chain([None])
+                        .map(|policy| (name, policy)),
+                );
             }
-            counters.lock().policies.retain(|key, _| live.contains(&(&*key.filter, key.policy.as_deref())));
+            counters
+                .lock()
+                .policies
+                .retain(|key, _| live.contains(&(&*key.filter, key.policy.as_deref())));
         }
     }
 }
 
 fn rbac_filters(config: &Config) -> impl Iterator<Item = (&str, &RbacFilter)> {
     let settings = config.listener.parts.distinct_http.iter();
-    let inline = settings.clone().filter_map(|settings| match &settings.routes {
-        RouteSource::Inline(table) => Some(table),
-        RouteSource::Rds(_) => None,
-    });
+    let inline = settings
+        .clone()
+        .filter_map(|settings| match &settings.routes {
+            RouteSource::Inline(table) => Some(table),
+            RouteSource::Rds(_) => None,
+        });
     let tables = inline.chain(config.routes.values().flatten().map(|routes| &routes.table));
-    let own = settings.flat_map(|settings| &settings.filters).map(|(name, filter)| (&**name, &**filter));
+    let own = settings
+        .flat_map(|settings| &settings.filters)
+        .map(|(name, filter)| (&**name, &**filter));
     own.chain(tables.flat_map(|table| table.overrides()))
 }
 
@@ -189,7 +221,11 @@ impl ListenerStats {
         let mut stats = Self {
             mode,
             connections: counters.total.clone(),
-            chains: counters.chains.iter().map(|(name, counts)| (name.to_string(), counts.clone())).collect(),
+            chains: counters
+                .chains
+                .iter()
+                .map(|(name, counts)| (name.to_string(), counts.clone()))
+                .collect(),
             accept_errors: counters.accept_errors,
             rpcs_denied: counters.rpcs_denied,
             rpcs_unroutable: counters.rpcs_unroutable,
@@ -202,14 +238,28 @@ impl ListenerStats {
         stats.policies.sort_unstable();
         for connection in shared.connections() {
             let is_draining = u64::from(connection.drain.is_scheduled());
-            for counts in [&mut stats.connections, stats.chains.entry(connection.chain_name.to_string()).or_default()] {
+            for counts in [
+                &mut stats.connections,
+                stats
+                    .chains
+                    .entry(connection.chain_name.to_string())
+                    .or_default(),
+            ] {
                 counts.open += 1;
                 counts.draining += is_draining;
             }
         }
-        for tls in shared.config.load_full().iter().flat_map(|config| &config.listener.parts.distinct_tls) {
+        for tls in shared
+            .config
+            .load_full()
+            .iter()
+            .flat_map(|config| &config.listener.parts.distinct_tls)
+        {
             if let Some(expiry) = tls.expiry() {
-                let earliest = stats.certificate_expiry.entry(tls.identity.instance.clone()).or_insert(expiry);
+                let earliest = stats
+                    .certificate_expiry
+                    .entry(tls.identity.instance.clone())
+                    .or_insert(expiry);
                 *earliest = expiry.min(*earliest);
             }
         }

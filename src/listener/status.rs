@@ -69,7 +69,9 @@ impl Status {
 
     /// Why the mode is [`Mode::NotServing`].
     pub fn cause(&self) -> Option<&Error> {
-        self.error.as_ref().filter(|_| self.mode == Mode::NotServing)
+        self.error
+            .as_ref()
+            .filter(|_| self.mode == Mode::NotServing)
     }
 
     /// While serving, why the Listener or its routes may be stale: a rejected update or an outage, for example.

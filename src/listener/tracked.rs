@@ -40,18 +40,23 @@ impl Tracked {
     /// Begins to drain after `delay`, and closes by force after `grace`. Both count from now.
     pub(crate) fn drain(&self, delay: Duration, grace: Duration) {
         if self.drain.schedule(delay, grace, &self.shared.runtime) {
-            self.shared.counters.lock().count(&self.chain_name, |counts| counts.drained += 1);
+            self.shared
+                .counters
+                .lock()
+                .count(&self.chain_name, |counts| counts.drained += 1);
         }
     }
 
     /// A connection that nobody sends a GOAWAY follows the newest policy instead, until it is closed.
     pub(crate) fn refuses_streams(&self) -> bool {
         let phase = self.drain.phase();
-        phase == Phase::Closed || (phase == Phase::Refusing && self.drains_gracefully.load(Ordering::SeqCst))
+        phase == Phase::Closed
+            || (phase == Phase::Refusing && self.drains_gracefully.load(Ordering::SeqCst))
     }
 
     pub(crate) fn handshake_failed(&self, error: &std::io::Error) {
-        self.shared.handshake_failed(self.addresses.remote, Some(&self.chain_name), error);
+        self.shared
+            .handshake_failed(self.addresses.remote, Some(&self.chain_name), error);
     }
 
     fn adopt(&self, policy: Policy) {
@@ -74,10 +79,24 @@ pub(super) struct Update<'a> {
 }
 
 impl<'a> Update<'a> {
-    pub(super) fn new(before: Option<&Config>, config: Option<&'a Config>, options: &'a Options) -> Self {
-        let changed = || before.zip(config).is_some_and(|(before, config)| before.listener != config.listener);
+    pub(super) fn new(
+        before: Option<&Config>,
+        config: Option<&'a Config>,
+        options: &'a Options,
+    ) -> Self {
+        let changed = || {
+            before
+                .zip(config)
+                .is_some_and(|(before, config)| before.listener != config.listener)
+        };
         let drains_all = options.drain_all && !options.policy_in_place && changed();
-        Self { config, options, drains_all, chain_names: None, compared: HashMap::default() }
+        Self {
+            config,
+            options,
+            drains_all,
+            chain_names: None,
+            compared: HashMap::default(),
+        }
     }
 
     pub(super) fn apply(&mut self, connection: &Tracked) {
@@ -85,13 +104,17 @@ impl<'a> Update<'a> {
         let is_graceful = connection.drains_gracefully.load(Ordering::SeqCst);
         let Some((config, chain)) = self.successor(connection) else {
             // With nobody to send a GOAWAY, the peer would go on using what is now forbidden.
-            return connection.drain(Duration::ZERO, if is_graceful { grace } else { Duration::ZERO });
+            return connection.drain(
+                Duration::ZERO,
+                if is_graceful { grace } else { Duration::ZERO },
+            );
         };
         let (old, new) = (connection.policy.load_full(), config.policy(&chain.http));
         let is_renamed = chain.name != connection.chain_name;
         let is_edited = !self.is_same(&old.settings, &chain.http);
         let tables = |policy: &Policy| policy.table.as_ref().map(Arc::as_ptr).ok();
-        let has_new_policy = is_edited || tables(&old) != tables(&new) || !Arc::ptr_eq(&old.settings, &new.settings);
+        let has_new_policy =
+            is_edited || tables(&old) != tables(&new) || !Arc::ptr_eq(&old.settings, &new.settings);
 
         // A connection that has been sent its GOAWAY keeps the last policy it saw, and needs a deadline
         // if that is outdated. In place, its running RPCs are judged again instead.
@@ -99,8 +122,16 @@ impl<'a> Update<'a> {
         let mut waits = !is_leaving || self.options.policy_in_place;
         if is_renamed || self.drains_all || (is_edited && !self.options.policy_in_place) {
             let window = self.options.drain_spread.min(grace / 2);
-            waits &= !window.is_zero() && (!is_renamed || self.has_chain(config, &connection.chain_name));
-            connection.drain(if waits { window.mul_f64(fastrand::f64()) } else { Duration::ZERO }, grace);
+            waits &= !window.is_zero()
+                && (!is_renamed || self.has_chain(config, &connection.chain_name));
+            connection.drain(
+                if waits {
+                    window.mul_f64(fastrand::f64())
+                } else {
+                    Duration::ZERO
+                },
+                grace,
+            );
         }
         // Streams that race with a GOAWAY use the old policy. All others must get the new one.
         if has_new_policy && (waits || !is_graceful) {
@@ -111,18 +142,31 @@ impl<'a> Update<'a> {
     /// The chain that the connection would get now, if its transport could still serve that chain.
     fn successor(&self, connection: &Tracked) -> Option<(&'a Config, &'a FilterChain)> {
         let config = self.config?;
-        let chain = config.listener.pick(&connection.addresses, connection.hello()).ok()?;
-        let same_inspection = config.listener.parts.inspection.is_some() == connection.inspected.was_asked();
-        (same_inspection && chain.tls == connection.tls && connection.terms.transport(chain).is_ok())
-            .then_some((config, chain))
+        let chain = config
+            .listener
+            .pick(&connection.addresses, connection.hello())
+            .ok()?;
+        let same_inspection =
+            config.listener.parts.inspection.is_some() == connection.inspected.was_asked();
+        (same_inspection
+            && chain.tls == connection.tls
+            && connection.terms.transport(chain).is_ok())
+        .then_some((config, chain))
     }
 
     fn is_same(&mut self, old: &Arc<HttpSettings>, new: &Arc<HttpSettings>) -> bool {
         let pair = (Arc::as_ptr(old).addr(), Arc::as_ptr(new).addr());
-        pair.0 == pair.1 || self.compared.entry(pair).or_insert_with(|| (old.clone(), old == new)).1
+        pair.0 == pair.1
+            || self
+                .compared
+                .entry(pair)
+                .or_insert_with(|| (old.clone(), old == new))
+                .1
     }
 
     fn has_chain(&mut self, config: &'a Config, name: &str) -> bool {
-        self.chain_names.get_or_insert_with(|| config.listener.chains().map(FilterChain::name).collect()).contains(name)
+        self.chain_names
+            .get_or_insert_with(|| config.listener.chains().map(FilterChain::name).collect())
+            .contains(name)
     }
 }

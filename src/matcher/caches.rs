@@ -26,7 +26,11 @@ pub(super) fn is_match(id: u64, regex: &meta::Regex, text: &str) -> bool {
     let input = Input::new(text).earliest(true);
     let cached = CACHES.try_with(|caches| caches.borrow_mut().is_match(id, regex, &input));
     // The thread is ending, and its caches are gone.
-    cached.unwrap_or_else(|_| regex.search_half_with(&mut regex.create_cache(), &input).is_some())
+    cached.unwrap_or_else(|_| {
+        regex
+            .search_half_with(&mut regex.create_cache(), &input)
+            .is_some()
+    })
 }
 
 #[derive(Default)]
@@ -43,7 +47,12 @@ struct Counted {
 
 impl Caches {
     fn is_match(&mut self, id: u64, regex: &meta::Regex, input: &Input<'_>) -> bool {
-        let create = || Box::new(Counted { cache: regex.create_cache(), bytes: 0 });
+        let create = || {
+            Box::new(Counted {
+                cache: regex.create_cache(),
+                bytes: 0,
+            })
+        };
         let counted = self.by_regex.entry(id).or_insert_with(create);
         let is_match = regex.search_half_with(&mut counted.cache, input).is_some();
         let growth = counted.recount();

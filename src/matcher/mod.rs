@@ -11,7 +11,11 @@ pub(crate) use self::regex::{Regex, RegexPool};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum StringMatcher {
-    Text { place: Place, text: Box<str>, ignore_case: bool },
+    Text {
+        place: Place,
+        text: Box<str>,
+        ignore_case: bool,
+    },
     Regex(Regex),
 }
 
@@ -28,9 +32,19 @@ impl StringMatcher {
     pub(crate) fn matches(&self, value: &[u8]) -> bool {
         let (place, text, ignore_case) = match self {
             Self::Regex(regex) => return regex.matches(value),
-            Self::Text { place, text, ignore_case } => (place, text.as_bytes(), *ignore_case),
+            Self::Text {
+                place,
+                text,
+                ignore_case,
+            } => (place, text.as_bytes(), *ignore_case),
         };
-        let equal = |part: &[u8]| if ignore_case { part.eq_ignore_ascii_case(text) } else { part == text };
+        let equal = |part: &[u8]| {
+            if ignore_case {
+                part.eq_ignore_ascii_case(text)
+            } else {
+                part == text
+            }
+        };
         let Some(spare) = value.len().checked_sub(text.len()) else {
             return false;
         };
@@ -59,7 +73,9 @@ impl ValueMatcher {
             (_, None) => return false,
             (Self::String(matcher), Some(value)) => matcher.matches(value),
             (Self::Range(range), Some(value)) => {
-                let number = str::from_utf8(value).ok().and_then(|text| text.parse().ok());
+                let number = str::from_utf8(value)
+                    .ok()
+                    .and_then(|text| text.parse().ok());
                 number.is_some_and(|number| range.contains(&number))
             }
         };

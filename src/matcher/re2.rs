@@ -17,20 +17,26 @@ const WIDE_RANGE: u32 = 0x400;
 const MAX_REWRAPPED_BYTES: usize = 4 << 10;
 /// An empty class. It is valid inside brackets too.
 const NO_CHARACTER: &str = r"[0&&1]";
-const CATEGORIES: &str =
-    "Cc Cf Co L Ll Lm Lo Lt Lu M Mc Me Mn N Nd Nl No P Pc Pd Pe Pf Pi Po Ps S Sc Sk Sm So Z Zl Zp Zs";
-const POSIX_CLASSES: &str = "alnum alpha ascii blank cntrl digit graph lower print punct space upper word xdigit";
+const CATEGORIES: &str = "Cc Cf Co L Ll Lm Lo Lt Lu M Mc Me Mn N Nd Nl No P Pc Pd Pe Pf Pi Po Ps S Sc Sk Sm So Z Zl Zp Zs";
+const POSIX_CLASSES: &str =
+    "alnum alpha ascii blank cntrl digit graph lower print punct space upper word xdigit";
 
 type Result<T> = std::result::Result<T, String>;
 
 /// Also gives what compiling the classes will cost, in bytes.
 pub(super) fn translate(pattern: &str) -> Result<(String, usize)> {
-    let mut parser = Parser { rest: pattern, may_have_posix_class: true, ..Parser::default() };
+    let mut parser = Parser {
+        rest: pattern,
+        may_have_posix_class: true,
+        ..Parser::default()
+    };
     let mut follows_repetition = false;
     while !parser.rest.is_empty() {
         let repetition = parser.repetition()?;
         match &repetition {
-            Some(_) if follows_repetition => return Err("a repetition has nothing to repeat".into()),
+            Some(_) if follows_repetition => {
+                return Err("a repetition has nothing to repeat".into());
+            }
             Some(operator) => parser.repeat(operator)?,
             None => parser.atom()?,
         }
@@ -74,21 +80,32 @@ struct Flags {
 impl<'a> Parser<'a> {
     /// Takes a repetition operator. Braces that do not form one are literals.
     fn repetition(&mut self) -> Result<Option<String>> {
-        if let Some(operator) = ["*", "+", "?"].into_iter().find(|operator| self.eat(operator)) {
+        if let Some(operator) = ["*", "+", "?"]
+            .into_iter()
+            .find(|operator| self.eat(operator))
+        {
             return Ok(Some(operator.into()));
         }
         let Some(inner) = self.rest.strip_prefix('{') else {
             return Ok(None);
         };
-        let length = inner.bytes().take_while(|b| b.is_ascii_digit() || *b == b',').count();
+        let length = inner
+            .bytes()
+            .take_while(|b| b.is_ascii_digit() || *b == b',')
+            .count();
         let (bounds, after) = inner.split_at(length);
         let (min, max) = match bounds.split_once(',') {
             Some((min, "")) => (min, min),
             Some(both) => both,
             None => (bounds, bounds),
         };
-        let is_count = |text: &str| !text.is_empty() && !text.contains(',') && (text == "0" || !text.starts_with('0'));
-        let Some(after) = after.strip_prefix('}').filter(|_| is_count(min) && is_count(max)) else {
+        let is_count = |text: &str| {
+            !text.is_empty() && !text.contains(',') && (text == "0" || !text.starts_with('0'))
+        };
+        let Some(after) = after
+            .strip_prefix('}')
+            .filter(|_| is_count(min) && is_count(max))
+        else {
             return Ok(None);
         };
         match (min.parse::<u32>(), max.parse::<u32>()) {
@@ -100,7 +117,10 @@ impl<'a> Parser<'a> {
     }
 
     fn repeat(&mut self, operator: &str) -> Result<()> {
-        let operand = self.operand.as_mut().ok_or("a repetition has nothing to repeat")?;
+        let operand = self
+            .operand
+            .as_mut()
+            .ok_or("a repetition has nothing to repeat")?;
         // As in `a*(?i)+`. Written side by side, the second operator could be read as part of the first.
         if std::mem::replace(&mut operand.is_repeated, true) {
             if self.out.len() - operand.start > MAX_REWRAPPED_BYTES {
@@ -129,7 +149,10 @@ impl<'a> Parser<'a> {
         } else if self.eat(")") {
             let (start, outer_flags) = self.open_groups.pop().ok_or("unexpected )")?;
             self.out.push(')');
-            self.operand = Some(Operand { start, is_repeated: false });
+            self.operand = Some(Operand {
+                start,
+                is_repeated: false,
+            });
             self.flags = outer_flags;
             self.written_flags = outer_flags;
         } else if self.eat("|") {
@@ -144,7 +167,12 @@ impl<'a> Parser<'a> {
 
     /// Takes an assertion, or what stands for one character.
     fn single(&mut self) -> Result<()> {
-        let assertions = [(r"\A", r"\A"), (r"\z", r"\z"), (r"\b", r"(?-u:\b)"), (r"\B", r"(?-u:\B)")];
+        let assertions = [
+            (r"\A", r"\A"),
+            (r"\z", r"\z"),
+            (r"\b", r"(?-u:\b)"),
+            (r"\B", r"(?-u:\B)"),
+        ];
         if let Some((_, translated)) = assertions.into_iter().find(|(source, _)| self.eat(source)) {
             self.out += translated;
             return Ok(());
@@ -166,13 +194,24 @@ impl<'a> Parser<'a> {
 
     fn begin_operand(&mut self) {
         if self.flags != self.written_flags {
-            let Flags { folds_case, is_multiline, dot_takes_newline } = self.flags;
-            for (letter, is_on) in [('i', folds_case), ('m', is_multiline), ('s', dot_takes_newline)] {
+            let Flags {
+                folds_case,
+                is_multiline,
+                dot_takes_newline,
+            } = self.flags;
+            for (letter, is_on) in [
+                ('i', folds_case),
+                ('m', is_multiline),
+                ('s', dot_takes_newline),
+            ] {
                 let _ = write!(self.out, "(?{}{letter})", if is_on { "" } else { "-" });
             }
             self.written_flags = self.flags;
         }
-        self.operand = Some(Operand { start: self.out.len(), is_repeated: false });
+        self.operand = Some(Operand {
+            start: self.out.len(),
+            is_repeated: false,
+        });
     }
 
     /// Takes what follows a `(`.
@@ -203,7 +242,11 @@ impl<'a> Parser<'a> {
 
     /// Takes letters such as `i-s`. Unlike the `regex` crates, RE2 lets them repeat and cancel.
     fn changed_flags(&mut self) -> Result<Flags> {
-        let length = self.rest.bytes().take_while(|b| b"imsU-".contains(b)).count();
+        let length = self
+            .rest
+            .bytes()
+            .take_while(|b| b"imsU-".contains(b))
+            .count();
         let letters = self.take(length).unwrap_or_default();
         if letters.ends_with('-') || letters.matches('-').count() > 1 {
             return Err("misplaced - among flags".into());
@@ -229,11 +272,17 @@ impl<'a> Parser<'a> {
         }
         // A `]` in first place is a literal.
         loop {
-            let is_wide = ["[:^", r"\D", r"\S", r"\W", r"\p", r"\P"].iter().any(|class| self.rest.starts_with(class));
+            let is_wide = ["[:^", r"\D", r"\S", r"\W", r"\p", r"\P"]
+                .iter()
+                .any(|class| self.rest.starts_with(class));
             self.charge_folding(is_wide);
             if !self.posix_class()? && !self.named_class()? {
                 let low = self.class_char()?;
-                let high = if !self.rest.starts_with("-]") && self.eat("-") { self.class_char()? } else { low };
+                let high = if !self.rest.starts_with("-]") && self.eat("-") {
+                    self.class_char()?
+                } else {
+                    low
+                };
                 if high < low {
                     return Err("a range in a class runs backwards".into());
                 }
@@ -255,7 +304,11 @@ impl<'a> Parser<'a> {
     }
 
     fn posix_class(&mut self) -> Result<bool> {
-        let Some(opened) = self.rest.strip_prefix("[:").filter(|_| self.may_have_posix_class) else {
+        let Some(opened) = self
+            .rest
+            .strip_prefix("[:")
+            .filter(|_| self.may_have_posix_class)
+        else {
             return Ok(false);
         };
         let Some((name, rest)) = opened.split_once(":]") else {
@@ -274,7 +327,11 @@ impl<'a> Parser<'a> {
     /// Takes a Perl or Unicode class. The translation is valid inside brackets too.
     fn named_class(&mut self) -> Result<bool> {
         let (members, negated) = match self.rest.as_bytes() {
-            [b'\\', letter @ (b'd' | b'D' | b's' | b'S' | b'w' | b'W' | b'p' | b'P'), ..] => {
+            [
+                b'\\',
+                letter @ (b'd' | b'D' | b's' | b'S' | b'w' | b'W' | b'p' | b'P'),
+                ..,
+            ] => {
                 self.rest = &self.rest[2..];
                 let (members, negated) = match letter.to_ascii_lowercase() {
                     b'd' => ("0-9".into(), false),
@@ -346,7 +403,11 @@ impl<'a> Parser<'a> {
     }
 
     fn charge_folding(&mut self, is_wide: bool) {
-        self.cost += if is_wide && self.flags.folds_case { FOLDED_CLASS_BYTES } else { 0 };
+        self.cost += if is_wide && self.flags.folds_case {
+            FOLDED_CLASS_BYTES
+        } else {
+            0
+        };
     }
 
     /// Writes one code point, or in a class a range. Surrogates are left out: no value has one, and Rust cannot name them.
@@ -380,7 +441,10 @@ impl<'a> Parser<'a> {
     }
 
     fn eat(&mut self, prefix: &str) -> bool {
-        self.rest.strip_prefix(prefix).map(|rest| self.rest = rest).is_some()
+        self.rest
+            .strip_prefix(prefix)
+            .map(|rest| self.rest = rest)
+            .is_some()
     }
 
     fn take(&mut self, length: usize) -> Option<&'a str> {

@@ -66,7 +66,10 @@ impl RegexPool {
         if self.bytes.load(Ordering::Relaxed) <= limit.max().saturating_mul(2) {
             return Ok(());
         }
-        Err(format!("the resources in use and this one would together hold twice the limit of {}", limit.exceeded()))
+        Err(format!(
+            "the resources in use and this one would together hold twice the limit of {}",
+            limit.exceeded()
+        ))
     }
 }
 
@@ -78,7 +81,8 @@ impl Regex {
             return Err(size.exceeded().to_string());
         }
         let (translated, class_cost) = re2::translate(source)?;
-        size.spend(class_cost).map_err(|exceeded| exceeded.to_string())?;
+        size.spend(class_cost)
+            .map_err(|exceeded| exceeded.to_string())?;
         let whole = format!(r"\A(?:{translated})\z");
         let automaton = build(&whole, size)?;
         let cost = automaton.memory_usage() + FIXED_BYTES + class_cost;
@@ -97,7 +101,11 @@ impl Regex {
     pub(crate) fn matches(&self, value: &[u8]) -> bool {
         // A stray byte must not defeat `.*` in a DENY rule.
         value.starts_with(self.prefix().as_bytes())
-            && caches::is_match(self.0.id, &self.0.automaton, &String::from_utf8_lossy(value))
+            && caches::is_match(
+                self.0.id,
+                &self.0.automaton,
+                &String::from_utf8_lossy(value),
+            )
     }
 
     /// What every value that matches starts with. It may be empty.
@@ -128,25 +136,40 @@ fn build(pattern: &str, size: Budget) -> Result<meta::Regex, String> {
         .which_captures(WhichCaptures::Implicit)
         .onepass(false)
         .dfa(false);
-    meta::Builder::new().configure(config).build(pattern).map_err(|error| {
-        if error.size_limit().is_some() {
-            return size.exceeded().to_string();
-        }
-        // The lines before the last one draw the translated pattern, which nobody wrote.
-        let text = crate::error::with_sources(&error);
-        text.lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned()
-    })
+    meta::Builder::new()
+        .configure(config)
+        .build(pattern)
+        .map_err(|error| {
+            if error.size_limit().is_some() {
+                return size.exceeded().to_string();
+            }
+            // The lines before the last one draw the translated pattern, which nobody wrote.
+            let text = crate::error::with_sources(&error);
+            text.lines()
+                .last()
+                .unwrap_or_default()
+                .trim_start_matches("error: ")
+                .to_owned()
+        })
 }
 
 /// Only as far as it is ASCII: U+FFFD in a pattern also matches a stray byte.
 fn literal_start(anchored: &str) -> Box<str> {
-    let Ok(HirKind::Concat(parts)) = regex_syntax::parse(anchored).map(|pattern| pattern.into_kind()) else {
+    let Ok(HirKind::Concat(parts)) =
+        regex_syntax::parse(anchored).map(|pattern| pattern.into_kind())
+    else {
         return Box::default();
     };
-    match parts.iter().map(|part| part.kind()).find(|part| !matches!(part, HirKind::Look(_))) {
-        Some(HirKind::Literal(Literal(bytes))) => {
-            bytes.iter().take_while(|byte| byte.is_ascii()).map(|&byte| char::from(byte)).collect()
-        }
+    match parts
+        .iter()
+        .map(|part| part.kind())
+        .find(|part| !matches!(part, HirKind::Look(_)))
+    {
+        Some(HirKind::Literal(Literal(bytes))) => bytes
+            .iter()
+            .take_while(|byte| byte.is_ascii())
+            .map(|&byte| char::from(byte))
+            .collect(),
         _ => Box::default(),
     }
 }

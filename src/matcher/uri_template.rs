@@ -14,7 +14,10 @@ pub(crate) fn to_regex(template: &str) -> Result<String, String> {
         return Err(format!("it is longer than {MAX_BYTES} bytes"));
     }
     let mut rest = template.strip_prefix('/').ok_or("it must start with /")?;
-    let mut output = Output { regex: "/".into(), saw_double_star: false };
+    let mut output = Output {
+        regex: "/".into(),
+        saw_double_star: false,
+    };
     let mut variables = Vec::new();
     while !rest.is_empty() {
         rest = match rest.strip_prefix('{') {
@@ -74,12 +77,17 @@ impl Output {
         }
         let double = rest.strip_prefix('*');
         self.saw_double_star = double.is_some();
-        self.regex += if double.is_some() { ANY_SEGMENTS } else { ONE_SEGMENT };
+        self.regex += if double.is_some() {
+            ANY_SEGMENTS
+        } else {
+            ONE_SEGMENT
+        };
         Ok(double.unwrap_or(rest))
     }
 
     fn literal<'a>(&mut self, text: &'a str) -> Result<&'a str, String> {
-        let rest = text.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || PUNCTUATION.contains(c));
+        let rest =
+            text.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || PUNCTUATION.contains(c));
         if rest.len() == text.len() {
             return Err(format!("expected a path segment at {text:?}"));
         }

@@ -70,7 +70,11 @@ impl Audit {
     }
 
     fn identity(&self) -> (bool, bool, Vec<&String>) {
-        (self.on_allow, self.on_deny, self.loggers.iter().map(|(source, _)| source).collect())
+        (
+            self.on_allow,
+            self.on_deny,
+            self.loggers.iter().map(|(source, _)| source).collect(),
+        )
     }
 }
 
@@ -95,7 +99,11 @@ impl AuditLogger for StdoutLogger {
         static DROPPED: LazyLock<Throttle> = LazyLock::new(Throttle::default);
         static LINES: LazyLock<SyncSender<String>> = LazyLock::new(|| {
             let (sender, lines) = sync_channel::<String>(QUEUED_LINES);
-            let write = move || lines.iter().for_each(|line| _ = std::io::stdout().write_all(line.as_bytes()));
+            let write = move || {
+                lines
+                    .iter()
+                    .for_each(|line| _ = std::io::stdout().write_all(line.as_bytes()))
+            };
             // Without the thread every send fails, which is reported below.
             let _ = crate::thread::spawn("xds-audit", write);
             sender
@@ -109,7 +117,11 @@ impl AuditLogger for StdoutLogger {
             "authorized": event.authorized,
         }});
         if LINES.try_send(format!("{entry}\n")).is_err() {
-            throttled!(DROPPED, error, "dropped an audit entry: standard output is not being read fast enough");
+            throttled!(
+                DROPPED,
+                error,
+                "dropped an audit entry: standard output is not being read fast enough"
+            );
         }
     }
 }

@@ -33,7 +33,12 @@ impl SparseBits {
     }
 
     /// The lowest entry below `end` that is also in `among`, if that is given, and passes `test`.
-    pub(super) fn first(&self, end: usize, among: Option<&Bits>, mut test: impl FnMut(usize) -> bool) -> Option<usize> {
+    pub(super) fn first(
+        &self,
+        end: usize,
+        among: Option<&Bits>,
+        mut test: impl FnMut(usize) -> bool,
+    ) -> Option<usize> {
         for &(position, word) in &self.0 {
             let mut word = among.map_or(word, |among| word & among.0[position]);
             while word != 0 {

@@ -48,12 +48,26 @@ impl<'a> Need<'a> {
 
     fn text(field: &'a HeaderKey, matcher: &'a StringMatcher) -> Self {
         match *matcher {
-            StringMatcher::Text { place, ref text, ignore_case } if place != Place::Anywhere => {
-                Self::Text((Probe { field, place, ignore_case }, text))
-            }
-            StringMatcher::Regex(ref regex) if !regex.prefix().is_empty() => {
-                Self::Text((Probe { field, place: Place::Start, ignore_case: false }, regex.prefix()))
-            }
+            StringMatcher::Text {
+                place,
+                ref text,
+                ignore_case,
+            } if place != Place::Anywhere => Self::Text((
+                Probe {
+                    field,
+                    place,
+                    ignore_case,
+                },
+                text,
+            )),
+            StringMatcher::Regex(ref regex) if !regex.prefix().is_empty() => Self::Text((
+                Probe {
+                    field,
+                    place: Place::Start,
+                    ignore_case: false,
+                },
+                regex.prefix(),
+            )),
             _ => Self::Nothing,
         }
     }
@@ -62,7 +76,9 @@ impl<'a> Need<'a> {
         match self {
             Self::Nothing => {}
             Self::Text(key) => visit(*key),
-            Self::All(needs) | Self::Any(needs) => needs.iter().for_each(|need| need.for_each_key(visit)),
+            Self::All(needs) | Self::Any(needs) => {
+                needs.iter().for_each(|need| need.for_each_key(visit))
+            }
         }
     }
 
@@ -71,12 +87,17 @@ impl<'a> Need<'a> {
         match self {
             Self::Nothing => None,
             Self::Text(key) => Some((cost(key)?, vec![*key])),
-            Self::All(needs) => needs.iter().filter_map(|need| need.cheapest(cost)).min_by_key(|choice| choice.0),
-            Self::Any(needs) => needs.iter().try_fold((0, Vec::new()), |(total, mut all), need| {
-                let (cost, keys) = need.cheapest(cost)?;
-                all.extend(keys);
-                Some((total + cost, all))
-            }),
+            Self::All(needs) => needs
+                .iter()
+                .filter_map(|need| need.cheapest(cost))
+                .min_by_key(|choice| choice.0),
+            Self::Any(needs) => needs
+                .iter()
+                .try_fold((0, Vec::new()), |(total, mut all), need| {
+                    let (cost, keys) = need.cheapest(cost)?;
+                    all.extend(keys);
+                    Some((total + cost, all))
+                }),
         }
     }
 }
@@ -130,13 +151,16 @@ impl Index {
     ) -> Option<usize> {
         let lists = match self {
             Self::Few(count) => {
-                return (0..*count).find(|&entry| among.is_none_or(|among| among.contains(entry)) && test(entry));
+                return (0..*count)
+                    .find(|&entry| among.is_none_or(|among| among.contains(entry)) && test(entry));
             }
             Self::Many(lists) => lists,
         };
         let mut best = None;
         lists.for_each_candidate_list(request, |list| {
-            best = list.first(best.unwrap_or(usize::MAX), among, &mut test).or(best)
+            best = list
+                .first(best.unwrap_or(usize::MAX), among, &mut test)
+                .or(best)
         });
         best
     }
@@ -144,44 +168,84 @@ impl Index {
 
 /// A key costs as many tests as there are entries that share it. One that is not probed has no cost.
 fn costs<'a>(needs: &[Need<'a>]) -> impl Fn(&Key<'a>) -> Option<usize> + use<'a> {
-    let (mut sharers, mut uses) = (HashMap::<Key<'a>, usize>::default(), HashMap::<_, usize>::default());
+    let (mut sharers, mut uses) = (
+        HashMap::<Key<'a>, usize>::default(),
+        HashMap::<_, usize>::default(),
+    );
     for need in needs {
         need.for_each_key(&mut |key| {
             *sharers.entry(key).or_default() += 1;
             *uses.entry(key.0).or_default() += 1;
         });
     }
-    let mut probed: Vec<_> =
-        uses.into_iter().filter(|(probe, _)| !matches!(probe.field, HeaderKey::Path | HeaderKey::Target)).collect();
+    let mut probed: Vec<_> = uses
+        .into_iter()
+        .filter(|(probe, _)| !matches!(probe.field, HeaderKey::Path | HeaderKey::Target))
+        .collect();
     probed.sort_unstable_by_key(|(_, uses)| Reverse(*uses));
     probed.truncate(MAX_HEADER_PROBES);
     move |key| match key.0.field {
         HeaderKey::Path | HeaderKey::Target => sharers.get(key).copied(),
         // A header has to be found first, so it must do clearly better than the path.
-        _ => sharers.get(key).map(|count| count + FEW).filter(|_| probed.iter().any(|(probe, _)| *probe == key.0)),
+        _ => sharers
+            .get(key)
+            .map(|count| count + FEW)
+            .filter(|_| probed.iter().any(|(probe, _)| *probe == key.0)),
     }
 }
 
 impl Lists {
-    fn insert(&mut self, (Probe { field, place, ignore_case }, text): Key<'_>, entry: usize) {
-        let probe = Probe { field: field.clone(), place, ignore_case };
-        let number = self.probes.iter().position(|(known, _)| *known == probe).unwrap_or_else(|| {
-            self.probes.push((probe, Vec::new()));
-            self.probes.len() - 1
-        });
+    fn insert(
+        &mut self,
+        (
+            Probe {
+                field,
+                place,
+                ignore_case,
+            },
+            text,
+        ): Key<'_>,
+        entry: usize,
+    ) {
+        let probe = Probe {
+            field: field.clone(),
+            place,
+            ignore_case,
+        };
+        let number = self
+            .probes
+            .iter()
+            .position(|(known, _)| *known == probe)
+            .unwrap_or_else(|| {
+                self.probes.push((probe, Vec::new()));
+                self.probes.len() - 1
+            });
         self.probes[number].1.push(text.len());
-        self.keyed.entry(self.hash(number, text.as_bytes())).or_default().push(entry);
+        self.keyed
+            .entry(self.hash(number, text.as_bytes()))
+            .or_default()
+            .push(entry);
     }
 
     fn for_each_candidate_list(&self, request: &Request<'_>, mut visit: impl FnMut(&SparseBits)) {
         for (number, (probe, lengths)) in self.probes.iter().enumerate() {
             // A matcher may treat a missing header as empty.
             let value = request.header(&probe.field).unwrap_or_default();
-            let shortest = if probe.place == Place::Whole { value.len() } else { 0 };
+            let shortest = if probe.place == Place::Whole {
+                value.len()
+            } else {
+                0
+            };
             let lengths = &lengths[lengths.partition_point(|&length| length < shortest)..];
             for &length in lengths.iter().take_while(|&&length| length <= value.len()) {
-                let part = if probe.place == Place::End { &value[value.len() - length..] } else { &value[..length] };
-                self.keyed.get(&self.hash(number, part)).inspect(|list| visit(list));
+                let part = if probe.place == Place::End {
+                    &value[value.len() - length..]
+                } else {
+                    &value[..length]
+                };
+                self.keyed
+                    .get(&self.hash(number, part))
+                    .inspect(|list| visit(list));
             }
         }
         visit(&self.unkeyed);
@@ -191,7 +255,8 @@ impl Lists {
         let mut hasher = self.hasher.build_hasher();
         hasher.write_usize(probe);
         if self.probes[probe].0.ignore_case {
-            text.iter().for_each(|byte| hasher.write_u8(byte.to_ascii_lowercase()));
+            text.iter()
+                .for_each(|byte| hasher.write_u8(byte.to_ascii_lowercase()));
         } else {
             hasher.write(text);
         }

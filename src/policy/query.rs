@@ -17,11 +17,15 @@ pub(crate) enum QueryTest {
 
 impl QueryMatcher {
     pub(super) fn matches(&self, query: &str) -> bool {
-        let mut parameters = query.split('&').map(|parameter| parameter.split_once('=').unwrap_or((parameter, "")));
+        let mut parameters = query
+            .split('&')
+            .map(|parameter| parameter.split_once('=').unwrap_or((parameter, "")));
         let found = parameters.find(|(name, _)| *name == self.name);
         match &self.test {
             QueryTest::Present(wanted) => found.is_some() == *wanted,
-            QueryTest::Value(matcher) => found.is_some_and(|(_, value)| matcher.matches(value.as_bytes())),
+            QueryTest::Value(matcher) => {
+                found.is_some_and(|(_, value)| matcher.matches(value.as_bytes()))
+            }
         }
     }
 }

@@ -29,7 +29,9 @@ impl RbacFilter {
     /// Each set, and whether it is the shadow one. That comes first, so that a denial skips neither.
     pub(crate) fn rule_sets(&self) -> impl Iterator<Item = (&Rbac, bool)> {
         let shadow = self.shadow_rules.as_deref().map(|rules| (rules, true));
-        shadow.into_iter().chain(self.rules.as_deref().map(|rules| (rules, false)))
+        shadow
+            .into_iter()
+            .chain(self.rules.as_deref().map(|rules| (rules, false)))
     }
 }
 
@@ -62,12 +64,22 @@ impl Rbac {
     pub(crate) fn new(allows_on_match: bool, mut policies: Vec<RbacPolicy>, audit: Audit) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         policies.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-        let needs = policies.iter().map(|policy| Need::All(vec![policy.permissions.need(), policy.principals.need()]));
+        let needs = policies
+            .iter()
+            .map(|policy| Need::All(vec![policy.permissions.need(), policy.principals.need()]));
         let index = Derived(Index::new(needs));
-        let is_regex = |rule: &Rule| matches!(rule, Rule::Authenticated(Some(StringMatcher::Regex(_))));
-        let costly = policies.len() > FEW || policies.iter().any(|policy| policy.contains(is_regex));
+        let is_regex =
+            |rule: &Rule| matches!(rule, Rule::Authenticated(Some(StringMatcher::Regex(_))));
+        let costly =
+            policies.len() > FEW || policies.iter().any(|policy| policy.contains(is_regex));
         let memo_id = Derived(costly.then(|| NEXT_ID.fetch_add(1, Ordering::Relaxed)));
-        Self { allows_on_match, policies: policies.into(), audit, index, memo_id }
+        Self {
+            allows_on_match,
+            policies: policies.into(),
+            audit,
+            index,
+            memo_id,
+        }
     }
 
     /// The name of the first policy that matches.
@@ -78,7 +90,10 @@ impl Rbac {
             holds(&policy.permissions) && (principals_hold || holds(&policy.principals))
         };
         let index = match self.memo_id.0 {
-            None => self.index.0.first(request, None, |index| matches(index, false)),
+            None => self
+                .index
+                .0
+                .first(request, None, |index| matches(index, false)),
             Some(id) => caller.with_memo(id, self, |memo| {
                 let matches = |index| matches(index, memo.principals_hold.contains(index));
                 match &memo.few {
@@ -101,7 +116,11 @@ pub(crate) struct Caller {
 
 impl Caller {
     pub(crate) fn new(peer: Peer) -> Self {
-        Self { peer, element: ElementCache::default(), memos: ArcSwapOption::empty() }
+        Self {
+            peer,
+            element: ElementCache::default(),
+            memos: ArcSwapOption::empty(),
+        }
     }
 
     fn with_memo<T>(&self, id: u64, rules: &Rbac, read: impl FnOnce(&Memo) -> T) -> T {
@@ -112,8 +131,11 @@ impl Caller {
         }
         // If two requests race here one memo is lost, and is worked out again.
         let memo = Arc::new(Memo::new(rules, &self.peer));
-        let newest_first = [(id, memo.clone())].into_iter().chain(known.iter().cloned());
-        self.memos.store(Some(Arc::new(newest_first.take(MAX_MEMOS).collect())));
+        let newest_first = [(id, memo.clone())]
+            .into_iter()
+            .chain(known.iter().cloned());
+        self.memos
+            .store(Some(Arc::new(newest_first.take(MAX_MEMOS).collect())));
         read(&memo)
     }
 }
@@ -141,7 +163,14 @@ impl Memo {
                 principals_hold.insert(index);
             }
         }
-        let first: Vec<_> = (0..count).filter(|&index| possible.contains(index)).take(FEW + 1).collect();
-        Self { few: (first.len() <= FEW).then(|| first.into()), possible, principals_hold }
+        let first: Vec<_> = (0..count)
+            .filter(|&index| possible.contains(index))
+            .take(FEW + 1)
+            .collect();
+        Self {
+            few: (first.len() <= FEW).then(|| first.into()),
+            possible,
+            principals_hold,
+        }
     }
 }

@@ -32,8 +32,17 @@ pub(crate) struct Request<'a> {
 
 impl<'a> Request<'a> {
     pub(super) fn new(parts: &'a Parts, protocol: Protocol, seed: u64) -> Self {
-        let authority = parts.uri.authority().map_or("", |authority| authority.as_str());
-        Self { authority, path: parts.uri.path(), protocol, seed, parts }
+        let authority = parts
+            .uri
+            .authority()
+            .map_or("", |authority| authority.as_str());
+        Self {
+            authority,
+            path: parts.uri.path(),
+            protocol,
+            seed,
+            parts,
+        }
     }
 
     pub(super) fn with_path(self, path: &'a str) -> Self {
@@ -61,7 +70,9 @@ impl<'a> Request<'a> {
     /// Only the first value of a header that is repeated.
     pub(super) fn first_value(&self, key: &HeaderKey) -> Option<Cow<'a, [u8]>> {
         match key {
-            HeaderKey::Text(name) | HeaderKey::Binary(name) => Some(self.parts.headers.get(name)?.as_bytes().into()),
+            HeaderKey::Text(name) | HeaderKey::Binary(name) => {
+                Some(self.parts.headers.get(name)?.as_bytes().into())
+            }
             _ => self.header(key),
         }
     }
@@ -87,7 +98,11 @@ impl<'a> Request<'a> {
 }
 
 fn canonical_base64(values: &[u8]) -> Vec<u8> {
-    let (mut canonical, mut decoded, mut encoded) = (Vec::with_capacity(values.len() + 1), Vec::new(), String::new());
+    let (mut canonical, mut decoded, mut encoded) = (
+        Vec::with_capacity(values.len() + 1),
+        Vec::new(),
+        String::new(),
+    );
     for value in values.split(|b| *b == b',') {
         decoded.clear();
         encoded.clear();

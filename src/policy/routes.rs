@@ -30,7 +30,10 @@ pub(crate) struct Lookup {
 impl Lookup {
     /// The request as routes see it.
     pub(super) fn view<'a>(&self, request: &Request<'a>) -> Request<'a> {
-        match self.ignores_path_parameters.then(|| request.path.split_once(';')) {
+        match self
+            .ignores_path_parameters
+            .then(|| request.path.split_once(';'))
+        {
             Some(Some((path, _))) => request.with_path(path),
             _ => *request,
         }
@@ -54,7 +57,10 @@ pub(crate) struct Overrides(pub(crate) Box<[(u32, RbacFilter)]>);
 
 impl Overrides {
     pub(super) fn get(&self, key: u32) -> Option<&RbacFilter> {
-        self.0.binary_search_by_key(&key, |entry| entry.0).ok().map(|at| &self.0[at].1)
+        self.0
+            .binary_search_by_key(&key, |entry| entry.0)
+            .ok()
+            .map(|at| &self.0[at].1)
     }
 }
 
@@ -86,11 +92,18 @@ pub(crate) struct Route {
 impl RouteTable {
     pub(crate) fn new(hosts: Vec<VirtualHost>, keys: OverrideKeys, lookup: Lookup) -> Self {
         let domains = Derived(Domains::new(&hosts));
-        Self { hosts: hosts.into(), keys, lookup, domains }
+        Self {
+            hosts: hosts.into(),
+            keys,
+            lookup,
+            domains,
+        }
     }
 
     pub(super) fn host(&self, request: &Request<'_>) -> Option<&VirtualHost> {
-        let Some(header) = &self.lookup.host_header else { return self.host_named(request.authority) };
+        let Some(header) = &self.lookup.host_header else {
+            return self.host_named(request.authority);
+        };
         match request.first_value(header) {
             Some(name) => self.host_named(&String::from_utf8_lossy(&name)),
             // Envoy reads the header only if there is a choice to make.
@@ -99,8 +112,15 @@ impl RouteTable {
     }
 
     fn host_named(&self, name: &str) -> Option<&VirtualHost> {
-        let name = if self.lookup.ignores_port { without_port(name) } else { name };
-        self.domains.0.find(&self.hosts, name).map(|host| &self.hosts[host])
+        let name = if self.lookup.ignores_port {
+            without_port(name)
+        } else {
+            name
+        };
+        self.domains
+            .0
+            .find(&self.hosts, name)
+            .map(|host| &self.hosts[host])
     }
 
     fn has_only_wildcard(&self) -> bool {
@@ -109,24 +129,51 @@ impl RouteTable {
 
     /// Every override, with the name of its filter.
     pub(crate) fn overrides(&self) -> impl Iterator<Item = (&str, &RbacFilter)> {
-        let names: HashMap<u32, &str> = self.keys.rbac.iter().map(|(name, key)| (*key, &**name)).collect();
-        let hosts = if names.is_empty() { &[] } else { &self.hosts[..] };
-        let maps =
-            hosts.iter().flat_map(|host| host.routes.iter().map(|route| &route.overrides).chain([&host.overrides]));
-        maps.flat_map(|map| &map.0).filter_map(move |(key, filter)| Some((*names.get(key)?, filter)))
+        let names: HashMap<u32, &str> = self
+            .keys
+            .rbac
+            .iter()
+            .map(|(name, key)| (*key, &**name))
+            .collect();
+        let hosts = if names.is_empty() {
+            &[]
+        } else {
+            &self.hosts[..]
+        };
+        let maps = hosts.iter().flat_map(|host| {
+            host.routes
+                .iter()
+                .map(|route| &route.overrides)
+                .chain([&host.overrides])
+        });
+        maps.flat_map(|map| &map.0)
+            .filter_map(move |(key, filter)| Some((*names.get(key)?, filter)))
     }
 }
 
 impl VirtualHost {
-    pub(crate) fn new(name: String, domains: Vec<String>, routes: Vec<Route>, overrides: Overrides) -> Self {
+    pub(crate) fn new(
+        name: String,
+        domains: Vec<String>,
+        routes: Vec<Route>,
+        overrides: Overrides,
+    ) -> Self {
         let index = Derived(Index::new(routes.iter().map(Route::need)));
-        Self { name, domains, routes: routes.into(), overrides, index }
+        Self {
+            name,
+            domains,
+            routes: routes.into(),
+            overrides,
+            index,
+        }
     }
 
     pub(super) fn route(&self, request: &Request<'_>) -> Option<(usize, &Route)> {
         let index = self.index.0.first(request, None, |index| {
             let route = &self.routes[index];
-            let draw = || fastrand::Rng::with_seed(request.seed.wrapping_add(index as u64)).u32(..1_000_000);
+            let draw = || {
+                fastrand::Rng::with_seed(request.seed.wrapping_add(index as u64)).u32(..1_000_000)
+            };
             route.matches_path(request.path)
                 && route.matches_query(request)
                 && route.headers.iter().all(|header| header.matches(request))
@@ -156,18 +203,30 @@ impl Route {
         match request.query() {
             // gRFC A28 skips such a route, which is safe only for an RPC that has no query.
             None if request.protocol == Protocol::Grpc => false,
-            query => self.query.iter().all(|matcher| matcher.matches(query.unwrap_or_default())),
+            query => self
+                .query
+                .iter()
+                .all(|matcher| matcher.matches(query.unwrap_or_default())),
         }
     }
 
     fn need(&self) -> Need<'_> {
-        Need::All(self.headers.iter().map(Need::header).chain([Need::path(&self.path)]).collect())
+        Need::All(
+            self.headers
+                .iter()
+                .map(Need::header)
+                .chain([Need::path(&self.path)])
+                .collect(),
+        )
     }
 }
 
 /// A domain may have one `*`, in first or last place.
 pub(crate) fn is_valid_domain(domain: &str) -> bool {
-    let fixed = domain.strip_prefix('*').or(domain.strip_suffix('*')).unwrap_or(domain);
+    let fixed = domain
+        .strip_prefix('*')
+        .or(domain.strip_suffix('*'))
+        .unwrap_or(domain);
     !domain.is_empty() && !fixed.contains('*')
 }
 
@@ -196,10 +255,20 @@ struct Wildcards {
 
 impl Domains {
     fn new(hosts: &[VirtualHost]) -> Self {
-        let any = hosts.iter().position(|host| host.domains.iter().any(|domain| domain == "*"));
-        let domains = hosts.iter().enumerate().flat_map(|(index, host)| host.domains.iter().map(move |d| (index, d)));
+        let any = hosts
+            .iter()
+            .position(|host| host.domains.iter().any(|domain| domain == "*"));
+        let domains = hosts
+            .iter()
+            .enumerate()
+            .flat_map(|(index, host)| host.domains.iter().map(move |d| (index, d)));
         let is_plain = |domain: &str| domain == "*" || !domain.contains('*');
-        if hosts.len() <= FEW && domains.clone().enumerate().all(|(seen, (_, domain))| seen < FEW && is_plain(domain)) {
+        if hosts.len() <= FEW
+            && domains
+                .clone()
+                .enumerate()
+                .all(|(seen, (_, domain))| seen < FEW && is_plain(domain))
+        {
             return Self { maps: None, any };
         }
         let mut maps = Box::<Maps>::default();
@@ -211,12 +280,19 @@ impl Domains {
                 _ => _ = maps.exact.entry(domain.as_str().into()).or_insert(index),
             }
         }
-        Self { maps: Some(maps), any }
+        Self {
+            maps: Some(maps),
+            any,
+        }
     }
 
     fn find(&self, hosts: &[VirtualHost], authority: &str) -> Option<usize> {
         let Some(maps) = &self.maps else {
-            let lists = |host: &VirtualHost| host.domains.iter().any(|domain| domain.eq_ignore_ascii_case(authority));
+            let lists = |host: &VirtualHost| {
+                host.domains
+                    .iter()
+                    .any(|domain| domain.eq_ignore_ascii_case(authority))
+            };
             return hosts.iter().position(lists).or(self.any);
         };
         let mut authority = Cow::from(authority);
@@ -224,9 +300,17 @@ impl Domains {
             authority.to_mut().make_ascii_lowercase();
         }
         let end = authority.len();
-        let by_suffix = || maps.suffixes.longest(end, |length| authority.get(end - length..));
+        let by_suffix = || {
+            maps.suffixes
+                .longest(end, |length| authority.get(end - length..))
+        };
         let by_prefix = || maps.prefixes.longest(end, |length| authority.get(..length));
-        maps.exact.get(&*authority).copied().or_else(by_suffix).or_else(by_prefix).or(self.any)
+        maps.exact
+            .get(&*authority)
+            .copied()
+            .or_else(by_suffix)
+            .or_else(by_prefix)
+            .or(self.any)
     }
 }
 
@@ -238,6 +322,9 @@ impl Wildcards {
 
     /// Only parts shorter than `whole` count: a wildcard stands for at least one character.
     fn longest<'a>(&self, whole: usize, part: impl Fn(usize) -> Option<&'a str>) -> Option<usize> {
-        self.lengths.range(..whole).rev().find_map(|&length| self.hosts.get(part(length)?).copied())
+        self.lengths
+            .range(..whole)
+            .rev()
+            .find_map(|&length| self.hosts.get(part(length)?).copied())
     }
 }

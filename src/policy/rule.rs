@@ -41,16 +41,24 @@ impl Rule {
             Self::RemoteIp(range) => range.contains(&peer.addresses.remote_ip()),
             Self::ServerName(matcher) => matcher.matches(peer.server_name.as_bytes()),
             Self::Authenticated(matcher) => peer.principal.as_ref().is_some_and(|principal| {
-                matcher
-                    .as_ref()
-                    .is_none_or(|matcher| principal.names.iter().any(|name| matcher.matches(name.as_bytes())))
+                matcher.as_ref().is_none_or(|matcher| {
+                    principal
+                        .names
+                        .iter()
+                        .any(|name| matcher.matches(name.as_bytes()))
+                })
             }),
             Self::Metadata(constant) => *constant,
         })
     }
 
     /// One rule that gives `decisive` settles the answer, whatever the others give.
-    fn combine(rules: &[Rule], decisive: bool, peer: &Peer, request: Option<&Request<'_>>) -> Option<bool> {
+    fn combine(
+        rules: &[Rule],
+        decisive: bool,
+        peer: &Peer,
+        request: Option<&Request<'_>>,
+    ) -> Option<bool> {
         let mut answer = Some(!decisive);
         for rule in rules {
             match rule.holds(peer, request) {

@@ -93,7 +93,10 @@ impl NoMatch {
 
 impl Listener {
     pub(super) fn new(parts: ListenerParts) -> Self {
-        Self { parts: Arc::new(parts), version: Arc::default() }
+        Self {
+            parts: Arc::new(parts),
+            version: Arc::default(),
+        }
     }
 
     /// The resource's name.
@@ -109,18 +112,29 @@ impl Listener {
     /// Labels it with a version, which [`Status::version`](crate::Status::version) reports once it is active.
     #[must_use]
     pub fn with_version(self, version: &str) -> Self {
-        Self { version: version.into(), ..self }
+        Self {
+            version: version.into(),
+            ..self
+        }
     }
 
     /// The chain for a connection from `remote` to `local` that was not inspected for TLS.
     /// It takes no lock and allocates nothing.
     #[inline]
-    pub fn chain_for(&self, local: SocketAddr, remote: SocketAddr) -> Result<&FilterChain, NoMatch> {
+    pub fn chain_for(
+        &self,
+        local: SocketAddr,
+        remote: SocketAddr,
+    ) -> Result<&FilterChain, NoMatch> {
         self.pick(&Addresses { local, remote }, None)
     }
 
     #[inline]
-    pub(crate) fn pick(&self, addresses: &Addresses, hello: Option<&Hello>) -> Result<&FilterChain, NoMatch> {
+    pub(crate) fn pick(
+        &self,
+        addresses: &Addresses,
+        hello: Option<&Hello>,
+    ) -> Result<&FilterChain, NoMatch> {
         match self.parts.table.lookup(addresses, hello) {
             Ok(index) => Ok(&self.parts.chains[index]),
             Err(step) => self.parts.default_chain.as_ref().ok_or(NoMatch { step }),
@@ -134,10 +148,14 @@ impl Listener {
 
     /// The names of the route configurations that it needs.
     pub(crate) fn rds_names(&self) -> BTreeSet<Arc<str>> {
-        let names = self.parts.distinct_http.iter().filter_map(|http| match &http.routes {
-            RouteSource::Rds(name) => Some(name.clone()),
-            RouteSource::Inline(_) => None,
-        });
+        let names = self
+            .parts
+            .distinct_http
+            .iter()
+            .filter_map(|http| match &http.routes {
+                RouteSource::Rds(name) => Some(name.clone()),
+                RouteSource::Inline(_) => None,
+            });
         names.collect()
     }
 
@@ -148,7 +166,10 @@ impl Listener {
             Some((host, None)) => format!("{host} with no port"),
             Some((host, Some(port))) => match host.parse::<IpAddr>() {
                 // Port 0 departs from A36, as gRPC does in Go, Java and C++.
-                Ok(ip) if ip.to_canonical() == bound.ip().to_canonical() && [0, bound.port()].contains(port) => {
+                Ok(ip)
+                    if ip.to_canonical() == bound.ip().to_canonical()
+                        && [0, bound.port()].contains(port) =>
+                {
                     return Ok(());
                 }
                 Ok(ip) => SocketAddr::new(ip, *port).to_string(),
@@ -169,9 +190,19 @@ impl PartialEq for Listener {
     fn eq(&self, other: &Self) -> bool {
         let (a, b) = (&self.parts, &other.parts);
         Arc::ptr_eq(a, b)
-            || (&a.name, &a.address, a.inspection, &a.matchers, &a.default_chain)
-                == (&b.name, &b.address, b.inspection, &b.matchers, &b.default_chain)
-                && same_chains(&a.chains, &b.chains)
+            || (
+                &a.name,
+                &a.address,
+                a.inspection,
+                &a.matchers,
+                &a.default_chain,
+            ) == (
+                &b.name,
+                &b.address,
+                b.inspection,
+                &b.matchers,
+                &b.default_chain,
+            ) && same_chains(&a.chains, &b.chains)
     }
 }
 
@@ -187,7 +218,10 @@ fn same_chains(a: &[FilterChain], b: &[FilterChain]) -> bool {
 
 impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Listener").field("name", &self.name()).field("version", &self.version).finish_non_exhaustive()
+        f.debug_struct("Listener")
+            .field("name", &self.name())
+            .field("version", &self.version)
+            .finish_non_exhaustive()
     }
 }
 
@@ -203,7 +237,11 @@ pub struct RouteConfiguration {
 
 impl RouteConfiguration {
     pub(super) fn new(name: &str, table: RouteTable) -> Self {
-        Self { name: name.into(), version: Arc::default(), table: Arc::new(table) }
+        Self {
+            name: name.into(),
+            version: Arc::default(),
+            table: Arc::new(table),
+        }
     }
 
     /// The resource's name.
@@ -220,7 +258,10 @@ impl RouteConfiguration {
     /// reports once it is active.
     #[must_use]
     pub fn with_version(self, version: &str) -> Self {
-        Self { version: version.into(), ..self }
+        Self {
+            version: version.into(),
+            ..self
+        }
     }
 }
 
@@ -233,6 +274,9 @@ impl PartialEq for RouteConfiguration {
 impl fmt::Debug for RouteConfiguration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut debug = f.debug_struct("RouteConfiguration");
-        debug.field("name", &self.name).field("version", &self.version).finish_non_exhaustive()
+        debug
+            .field("name", &self.name)
+            .field("version", &self.version)
+            .finish_non_exhaustive()
     }
 }

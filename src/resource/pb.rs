@@ -20,13 +20,16 @@ use serde_json::{Map, Value};
 pub(crate) const LISTENER: &str = "envoy.config.listener.v3.Listener";
 pub(crate) const ROUTES: &str = "envoy.config.route.v3.RouteConfiguration";
 pub(crate) const WRAPPER: &str = "envoy.service.discovery.v3.Resource";
-pub(crate) const HCM: &str = "envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager";
+pub(crate) const HCM: &str =
+    "envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager";
 pub(crate) const ROUTER: &str = "envoy.extensions.filters.http.router.v3.Router";
 pub(crate) const RBAC: &str = "envoy.extensions.filters.http.rbac.v3.RBAC";
 pub(crate) const RBAC_OVERRIDE: &str = "envoy.extensions.filters.http.rbac.v3.RBACPerRoute";
-pub(crate) const TLS_CONTEXT: &str = "envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext";
+pub(crate) const TLS_CONTEXT: &str =
+    "envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext";
 pub(crate) const TLS_SOCKET_NAME: &str = "envoy.transport_sockets.tls";
-pub(crate) const TLS_INSPECTOR: &str = "envoy.extensions.filters.listener.tls_inspector.v3.TlsInspector";
+pub(crate) const TLS_INSPECTOR: &str =
+    "envoy.extensions.filters.listener.tls_inspector.v3.TlsInspector";
 pub(crate) const TYPED_STRUCTS: [&str; 2] = ["xds.type.v3.TypedStruct", "udpa.type.v1.TypedStruct"];
 
 /// Either of [`TYPED_STRUCTS`], which `envoy-types` leaves out.
@@ -55,12 +58,19 @@ pub(crate) fn struct_from_json(object: &Map<String, Value>) -> known::Struct {
             Value::Bool(flag) => Kind::BoolValue(*flag),
             Value::Number(number) => Kind::NumberValue(number.as_f64().unwrap_or_default()),
             Value::String(text) => Kind::StringValue(text.clone()),
-            Value::Array(items) => Kind::ListValue(known::ListValue { values: items.iter().map(convert).collect() }),
+            Value::Array(items) => Kind::ListValue(known::ListValue {
+                values: items.iter().map(convert).collect(),
+            }),
             Value::Object(object) => Kind::StructValue(struct_from_json(object)),
         };
         known::Value { kind: Some(kind) }
     }
-    known::Struct { fields: object.iter().map(|(key, value)| (key.clone(), convert(value))).collect() }
+    known::Struct {
+        fields: object
+            .iter()
+            .map(|(key, value)| (key.clone(), convert(value)))
+            .collect(),
+    }
 }
 
 /// Keys are sorted, so equal structs give equal text.
@@ -70,7 +80,9 @@ pub(crate) fn struct_to_json(object: &known::Struct) -> Value {
             None | Some(Kind::NullValue(_)) => Value::Null,
             Some(Kind::BoolValue(flag)) => (*flag).into(),
             // A whole number must read back as an integer.
-            Some(Kind::NumberValue(number)) if (*number as i64) as f64 == *number => (*number as i64).into(),
+            Some(Kind::NumberValue(number)) if (*number as i64) as f64 == *number => {
+                (*number as i64).into()
+            }
             Some(Kind::NumberValue(number)) => (*number).into(),
             Some(Kind::StringValue(text)) => text.as_str().into(),
             Some(Kind::ListValue(list)) => list.values.iter().map(convert).collect(),
@@ -78,5 +90,8 @@ pub(crate) fn struct_to_json(object: &known::Struct) -> Value {
         }
     }
     let sorted: std::collections::BTreeMap<_, _> = object.fields.iter().collect();
-    sorted.into_iter().map(|(key, value)| (key.clone(), convert(value))).collect()
+    sorted
+        .into_iter()
+        .map(|(key, value)| (key.clone(), convert(value)))
+        .collect()
 }

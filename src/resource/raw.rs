@@ -46,7 +46,11 @@ impl Resource {
 
     /// A resource with the given protobuf encoding. Nothing is checked.
     pub fn new(type_url: impl Into<String>, name: impl Into<String>, bytes: Vec<u8>) -> Self {
-        Self(Arc::new(Parts { type_url: type_url.into(), name: name.into(), bytes: bytes.into() }))
+        Self(Arc::new(Parts {
+            type_url: type_url.into(),
+            name: name.into(),
+            bytes: bytes.into(),
+        }))
     }
 
     /// Reads the two fields of a `google.protobuf.Any`. Unwraps
@@ -61,7 +65,9 @@ impl Resource {
         let mut name = String::new();
         if pb::type_name(&type_url) == pb::WRAPPER {
             let wrapper = Wrapper::decode(bytes).map_err(|e| unreadable(&e))?;
-            let any = wrapper.resource.ok_or_else(|| unreadable(&"the Resource wrapper is empty"))?;
+            let any = wrapper
+                .resource
+                .ok_or_else(|| unreadable(&"the Resource wrapper is empty"))?;
             (type_url, bytes) = (any.type_url, any.value.into());
             name = wrapper.resource_name.map_or(wrapper.name, |name| name.name);
         }
@@ -75,7 +81,11 @@ impl Resource {
                 return Err(unreadable(&"it has no name"));
             }
         }
-        Ok(Self(Arc::new(Parts { type_url, name, bytes })))
+        Ok(Self(Arc::new(Parts {
+            type_url,
+            name,
+            bytes,
+        })))
     }
 
     /// The type URL, such as [`Resource::LISTENER`].
@@ -106,14 +116,19 @@ impl Resource {
         ];
         let cause = match pb::type_name(self.type_url()) {
             pb::LISTENER | pb::ROUTES if self.name().is_empty() => "it has no name".into(),
-            name if [pb::LISTENER, pb::ROUTES].contains(&name) || OTHER_TYPES.contains(&name) => return Ok(()),
+            name if [pb::LISTENER, pb::ROUTES].contains(&name) || OTHER_TYPES.contains(&name) => {
+                return Ok(());
+            }
             name => format!("{name:?} is not an xDS resource type"),
         };
         Err(Error::new(ErrorKind::InvalidResource, cause))
     }
 
     pub(crate) fn to_any(&self) -> pb::Any {
-        pb::Any { type_url: self.type_url().into(), value: self.bytes().into() }
+        pb::Any {
+            type_url: self.type_url().into(),
+            value: self.bytes().into(),
+        }
     }
 }
 

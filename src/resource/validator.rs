@@ -49,7 +49,11 @@ impl Validator {
 
     /// Gives the same verdict as `listener`, but takes over what has not changed since `earlier`,
     /// which this validator must have made.
-    pub(crate) fn next_listener(&self, bytes: &[u8], earlier: Option<&Listener>) -> Result<Listener, Error> {
+    pub(crate) fn next_listener(
+        &self,
+        bytes: &[u8],
+        earlier: Option<&Listener>,
+    ) -> Result<Listener, Error> {
         let listener = decode::Decoder::new(&self.0).listener(bytes, earlier)?;
         self.run_check(Resource::LISTENER, bytes)?;
         Ok(listener)
@@ -69,7 +73,9 @@ impl Validator {
 
     /// Runs the application's own check of a type, if it has one.
     fn run_check(&self, type_url: &str, bytes: &[u8]) -> Result<(), Error> {
-        let Some(check) = self.0.options.checks.get(pb::type_name(type_url)) else { return Ok(()) };
+        let Some(check) = self.0.options.checks.get(pb::type_name(type_url)) else {
+            return Ok(());
+        };
         check(bytes).map_err(|cause| Error::new(ErrorKind::InvalidResource, cause))
     }
 
@@ -129,7 +135,8 @@ impl ValidatorBuilder {
         instance_name: impl Into<String>,
         provider: impl CertificateProvider,
     ) -> Self {
-        self.supplied.insert(instance_name.into(), Arc::new(provider));
+        self.supplied
+            .insert(instance_name.into(), Arc::new(provider));
         self
     }
 
@@ -149,7 +156,10 @@ impl ValidatorBuilder {
         name: impl Into<String>,
         factory: impl Fn(&str) -> Result<L, String> + Send + Sync + 'static,
     ) -> Self {
-        self.loggers.insert(name.into(), Arc::new(move |config| Ok(Arc::new(factory(config)?))));
+        self.loggers.insert(
+            name.into(),
+            Arc::new(move |config| Ok(Arc::new(factory(config)?))),
+        );
         self
     }
 
@@ -162,7 +172,8 @@ impl ValidatorBuilder {
         type_url: &str,
         check: impl Fn(&[u8]) -> Result<(), String> + Send + Sync + 'static,
     ) -> Self {
-        self.checks.insert(pb::type_name(type_url).into(), Arc::new(check));
+        self.checks
+            .insert(pb::type_name(type_url).into(), Arc::new(check));
         self
     }
 
@@ -198,15 +209,19 @@ impl ValidatorBuilder {
 
     /// Builds it. No file is read until a Listener that needs one becomes active.
     pub fn build(mut self) -> Validator {
-        self.loggers.entry(STDOUT_LOGGER.into()).or_insert_with(|| Arc::new(|_| Ok(Arc::new(StdoutLogger))));
+        self.loggers
+            .entry(STDOUT_LOGGER.into())
+            .or_insert_with(|| Arc::new(|_| Ok(Arc::new(StdoutLogger))));
         let crypto = self.crypto.clone().map_or_else(tls::default_crypto, Ok);
         let file_size = self.limits.budget(Limit::FileBytes);
         let (mut providers, mut watchers) = (BTreeMap::new(), HashMap::new());
         for (name, declared) in &self.declared {
             let provider = match (declared, &crypto) {
                 (Provider::FileWatcher(files), Ok(crypto)) => {
-                    let start = || Arc::new(FileWatcher::new(files.clone(), crypto.clone(), file_size));
-                    Ok(watchers.entry(files).or_insert_with(start).clone() as Arc<dyn CertificateProvider>)
+                    let start =
+                        || Arc::new(FileWatcher::new(files.clone(), crypto.clone(), file_size));
+                    Ok(watchers.entry(files).or_insert_with(start).clone()
+                        as Arc<dyn CertificateProvider>)
                 }
                 (Provider::FileWatcher(_), Err(error)) => Err(error.to_string()),
                 (Provider::Unknown(plugin), _) => Err(format!(
@@ -215,8 +230,17 @@ impl ValidatorBuilder {
             };
             providers.insert(name.clone(), provider);
         }
-        providers.extend(self.supplied.iter().map(|(name, provider)| (name.clone(), Ok(provider.clone()))));
-        Validator(Arc::new(Settings { options: self, crypto, regexes: RegexPool::default(), providers }))
+        providers.extend(
+            self.supplied
+                .iter()
+                .map(|(name, provider)| (name.clone(), Ok(provider.clone()))),
+        );
+        Validator(Arc::new(Settings {
+            options: self,
+            crypto,
+            regexes: RegexPool::default(),
+            providers,
+        }))
     }
 }
 

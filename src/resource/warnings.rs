@@ -13,13 +13,19 @@ impl Listener {
         let parts = &self.parts;
         let inspects = parts.inspection.is_some();
         let reachable = parts.table.reachable(parts.chains.len(), inspects);
-        let (mut warnings, mut examined) = (Vec::new(), HashSet::with_capacity(parts.distinct_http.len()));
+        let (mut warnings, mut examined) = (
+            Vec::new(),
+            HashSet::with_capacity(parts.distinct_http.len()),
+        );
         if parts
             .address
             .as_ref()
             .is_some_and(|(host, port)| port.is_none() || host.parse::<std::net::IpAddr>().is_err())
         {
-            warnings.push("address: no server can match it, since it needs an IP address and a port".to_owned());
+            warnings.push(
+                "address: no server can match it, since it needs an IP address and a port"
+                    .to_owned(),
+            );
         }
         for (index, chain) in self.chains().enumerate() {
             let mut found = Vec::new();
@@ -28,7 +34,10 @@ impl Listener {
             }
             let verifies_clients = chain.tls.as_ref().is_some_and(|tls| tls.roots.is_some());
             if examined.insert((std::sync::Arc::as_ptr(&chain.http), verifies_clients)) {
-                let setting = Setting { inspects, verifies_clients };
+                let setting = Setting {
+                    inspects,
+                    verifies_clients,
+                };
                 for (name, filter) in &chain.http.filters {
                     setting.examine_filter(name, filter, &mut found);
                 }
@@ -38,7 +47,11 @@ impl Listener {
             }
             warnings.extend(found.into_iter().map(|warning| {
                 let is_default = index == parts.chains.len();
-                let place = if is_default { "default_filter_chain".into() } else { format!("filter_chains[{index}]") };
+                let place = if is_default {
+                    "default_filter_chain".into()
+                } else {
+                    format!("filter_chains[{index}]")
+                };
                 format!("{place} {}: {warning}", quoted(&chain.name))
             }));
         }
@@ -52,7 +65,11 @@ impl RouteConfiguration {
     pub fn warnings(&self) -> Vec<String> {
         let mut found = Vec::new();
         // Which chains will use it is not known, so assume the best of them.
-        Setting { inspects: true, verifies_clients: true }.examine_routes(&self.table, &mut found);
+        Setting {
+            inspects: true,
+            verifies_clients: true,
+        }
+        .examine_routes(&self.table, &mut found);
         found
     }
 }
@@ -81,28 +98,49 @@ impl Setting {
 
     fn examine_filter(&self, name: &str, filter: &RbacFilter, found: &mut Vec<String>) {
         for policy in filter.rule_sets().flat_map(|(rules, _)| &rules.policies) {
-            let mut warn =
-                |what: &str| found.push(format!("filter {}, policy {}: {what}", quoted(name), quoted(&policy.name)));
+            let mut warn = |what: &str| {
+                found.push(format!(
+                    "filter {}, policy {}: {what}",
+                    quoted(name),
+                    quoted(&policy.name)
+                ))
+            };
             if policy.contains(|rule| matches!(rule, Rule::Metadata(_))) {
                 warn(
                     "it tests metadata (JWT claims, for one), which is always empty here: \
                       the test never matches, and its negation always does",
                 );
             }
-            if policy.contains(|rule| matches!(rule, Rule::Header(header) if is_set_by_proxies(&header.key))) {
-                warn("it tests a header that Envoy sets or removes, but here the caller chooses its value");
+            if policy.contains(
+                |rule| matches!(rule, Rule::Header(header) if is_set_by_proxies(&header.key)),
+            ) {
+                warn(
+                    "it tests a header that Envoy sets or removes, but here the caller chooses its value",
+                );
             }
-            if !self.inspects && policy.contains(|rule| matches!(rule, Rule::ServerName(name) if !name.matches(b""))) {
-                warn("it tests requested_server_name, which is always empty without TLS inspection");
+            if !self.inspects
+                && policy
+                    .contains(|rule| matches!(rule, Rule::ServerName(name) if !name.matches(b"")))
+            {
+                warn(
+                    "it tests requested_server_name, which is always empty without TLS inspection",
+                );
             }
-            if !self.verifies_clients && policy.contains(|rule| matches!(rule, Rule::Authenticated(Some(_)))) {
-                warn("it tests the caller's identity, but the chain asks for no client certificate");
+            if !self.verifies_clients
+                && policy.contains(|rule| matches!(rule, Rule::Authenticated(Some(_))))
+            {
+                warn(
+                    "it tests the caller's identity, but the chain asks for no client certificate",
+                );
             }
         }
     }
 }
 
 fn is_set_by_proxies(key: &HeaderKey) -> bool {
-    let HeaderKey::Text(name) = key else { return false };
-    name.as_str().starts_with("x-envoy-") || ["x-forwarded-for", "x-forwarded-proto"].contains(&name.as_str())
+    let HeaderKey::Text(name) = key else {
+        return false;
+    };
+    name.as_str().starts_with("x-envoy-")
+        || ["x-forwarded-for", "x-forwarded-proto"].contains(&name.as_str())
 }

@@ -33,11 +33,14 @@ pub(super) async fn call(
     known: &WebServices,
 ) -> Response<Body> {
     let (head, body) = request.into_parts();
-    let is_preflight = head.method == Method::OPTIONS && head.headers.contains_key(ACCESS_CONTROL_REQUEST_METHOD);
-    let is_web_call = head.method == Method::POST && Protocol::of(&head.headers) == Protocol::GrpcWeb;
+    let is_preflight =
+        head.method == Method::OPTIONS && head.headers.contains_key(ACCESS_CONTROL_REQUEST_METHOD);
+    let is_web_call =
+        head.method == Method::POST && Protocol::of(&head.headers) == Protocol::GrpcWeb;
     if is_preflight {
-        if let Some(answer) =
-            ask(handler, &head).await.filter(|answer| Protocol::of(answer.headers()) != Protocol::Grpc)
+        if let Some(answer) = ask(handler, &head)
+            .await
+            .filter(|answer| Protocol::of(answer.headers()) != Protocol::Grpc)
         {
             return answer;
         }
@@ -56,7 +59,8 @@ impl WebServices {
             return true;
         }
         let answer = ask(handler, head).await;
-        let translates = answer.is_some_and(|answer| Protocol::of(answer.headers()) == Protocol::GrpcWeb);
+        let translates =
+            answer.is_some_and(|answer| Protocol::of(answer.headers()) == Protocol::GrpcWeb);
         let mut known = self.0.write();
         if translates && known.len() < MAX_REMEMBERED && name.len() <= MAX_NAME_BYTES {
             known.insert(name.into());
@@ -69,7 +73,9 @@ impl WebServices {
 async fn ask(handler: &Handler, head: &Parts) -> Option<Response<Body>> {
     let mut question = head.clone();
     question.uri = with_path(&head.uri, &format!("/{}/{NO_METHOD}", service_of(head)))?;
-    handler(Request::from_parts(question, Body::empty())).await.ok()
+    handler(Request::from_parts(question, Body::empty()))
+        .await
+        .ok()
 }
 
 fn service_of(head: &Parts) -> &str {

@@ -78,10 +78,14 @@ where
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
         match check(&request) {
-            Ok(()) => future::GrpcOnlyFuture { handler: Some(self.0.call(request)), refusal: None },
-            Err(rejection) => {
-                future::GrpcOnlyFuture { handler: None, refusal: Some(refuse(rejection, &request.into_parts().0)) }
-            }
+            Ok(()) => future::GrpcOnlyFuture {
+                handler: Some(self.0.call(request)),
+                refusal: None,
+            },
+            Err(rejection) => future::GrpcOnlyFuture {
+                handler: None,
+                refusal: Some(refuse(rejection, &request.into_parts().0)),
+            },
         }
     }
 }
@@ -102,7 +106,9 @@ pub(super) fn refuse(rejection: Rejection, head: &Parts) -> Response<Body> {
     if let Some(connection) = connection {
         gate::report_malformed(rejection, head, connection);
     }
-    Reply::new(rejection, connection).response_to(head, Protocol::Other).map(Body::new)
+    Reply::new(rejection, connection)
+        .response_to(head, Protocol::Other)
+        .map(Body::new)
 }
 
 mod future {
@@ -128,7 +134,10 @@ mod future {
             let this = self.project();
             match this.handler.as_pin_mut() {
                 Some(handler) => handler.poll(cx).map_ok(|response| response.map(Body::new)),
-                None => this.refusal.take().map_or(Poll::Pending, |refusal| Poll::Ready(Ok(refusal))),
+                None => this
+                    .refusal
+                    .take()
+                    .map_or(Poll::Pending, |refusal| Poll::Ready(Ok(refusal))),
             }
         }
     }

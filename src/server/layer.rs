@@ -86,12 +86,22 @@ where
         };
         match admitted {
             Ok(running) => {
-                let request = Request::from_parts(head, revocable::request_body(body, running.as_ref()));
-                future::PolicyFuture { handler: Some(self.0.call(request)), running, rejection: None }
+                let request =
+                    Request::from_parts(head, revocable::request_body(body, running.as_ref()));
+                future::PolicyFuture {
+                    handler: Some(self.0.call(request)),
+                    running,
+                    rejection: None,
+                }
             }
             Err(rejection) => {
-                let response = Reply::new(rejection, connection.as_ref()).response_to(&head, protocol);
-                future::PolicyFuture { handler: None, running: None, rejection: Some(response) }
+                let response =
+                    Reply::new(rejection, connection.as_ref()).response_to(&head, protocol);
+                future::PolicyFuture {
+                    handler: None,
+                    running: None,
+                    rejection: Some(response),
+                }
             }
         }
     }
@@ -121,9 +131,14 @@ mod future {
         fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
             let this = self.project();
             let Some(handler) = this.handler.as_pin_mut() else {
-                return this.rejection.take().map_or(Poll::Pending, |reply| Poll::Ready(Ok(reply.map(Body::new))));
+                return this
+                    .rejection
+                    .take()
+                    .map_or(Poll::Pending, |reply| Poll::Ready(Ok(reply.map(Body::new))));
             };
-            revocable::poll_response(this.running, cx, |cx| handler.poll(cx).map_ok(|response| response.map(Body::new)))
+            revocable::poll_response(this.running, cx, |cx| {
+                handler.poll(cx).map_ok(|response| response.map(Body::new))
+            })
         }
     }
 }
@@ -149,7 +164,11 @@ impl Connected for PolicyConnection {
 }
 
 impl AsyncRead for PolicyConnection {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         Pin::new(&mut self.0).poll_read(cx, buf)
     }
 }

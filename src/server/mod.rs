@@ -50,7 +50,12 @@ pub struct XdsServer<L = Identity> {
 impl XdsServer {
     /// A server with no service yet.
     pub fn builder(credentials: Credentials) -> Self {
-        Self { credentials, options: Options::default(), layer: Identity::new(), services: Services::default() }
+        Self {
+            credentials,
+            options: Options::default(),
+            layer: Identity::new(),
+            services: Services::default(),
+        }
     }
 }
 
@@ -58,8 +63,18 @@ impl<L> XdsServer<L> {
     /// Wraps all services in a tower layer. Layers see only the RPCs that policy has allowed, and
     /// the first one added sees them first.
     pub fn layer<N>(self, layer: N) -> XdsServer<Stack<N, L>> {
-        let Self { credentials, options, layer: outer, services } = self;
-        XdsServer { credentials, options, layer: Stack::new(layer, outer), services }
+        let Self {
+            credentials,
+            options,
+            layer: outer,
+            services,
+        } = self;
+        XdsServer {
+            credentials,
+            options,
+            layer: Stack::new(layer, outer),
+            services,
+        }
     }
 
     /// Adds a tonic service. It replaces any of the same name.
@@ -99,7 +114,8 @@ impl<L> XdsServer<L> {
     where
         L: Layer<Services, Service: GrpcService>,
     {
-        self.serve_with_shutdown(listener, std::future::pending()).await
+        self.serve_with_shutdown(listener, std::future::pending())
+            .await
     }
 
     /// Serves until `signal`, then closes the socket, drains every connection and waits for them.
@@ -132,15 +148,28 @@ impl<L> XdsServer<L> {
     where
         L: Layer<S, Service: GrpcService>,
     {
-        let Self { credentials, options, layer, services } = self;
+        let Self {
+            credentials,
+            options,
+            layer,
+            services,
+        } = self;
         if !services.is_empty() {
-            let cause = "serve_service would hide the services that were added; use serve_with_shutdown";
+            let cause =
+                "serve_service would hide the services that were added; use serve_with_shutdown";
             return Err(Error::new(crate::ErrorKind::Usage, cause));
         }
-        listener.terms = Arc::new(Terms { credentials, enforces_filters: true, is_xds_server: true });
+        listener.terms = Arc::new(Terms {
+            credentials,
+            enforces_filters: true,
+            is_xds_server: true,
+        });
         listener.stream_options = options.tcp.or(&listener.stream_options);
         let (service, shared) = (layer.layer(service), CloseOnDrop(listener.shared.clone()));
-        let server = Arc::new(Settings { http: options.http2()?, options: Arc::new(options) });
+        let server = Arc::new(Settings {
+            http: options.http2()?,
+            options: Arc::new(options),
+        });
 
         // A task of its own, because a future that `block_on` runs costs two thread switches for each connection.
         let ((stop, stopped), mut accepting) = (oneshot::channel(), JoinSet::new());
@@ -162,7 +191,12 @@ impl<L> XdsServer<L> {
         let outcome = match ended.map(|ended| ended.map_err(JoinError::try_into_panic)) {
             Some(Ok(outcome)) => outcome,
             Some(Err(Ok(panic))) => std::panic::resume_unwind(panic),
-            _ => return Err(Error::new(crate::ErrorKind::Closed, "the runtime has shut down")),
+            _ => {
+                return Err(Error::new(
+                    crate::ErrorKind::Closed,
+                    "the runtime has shut down",
+                ));
+            }
         };
         shared.0.drained().await;
         outcome
@@ -183,11 +217,15 @@ async fn accept(
             admitted = listener.admit() => admitted,
         };
         match admitted {
-            Ok(admitted) => _ = tokio::spawn(session::serve(admitted, service.clone(), server.clone())),
+            Ok(admitted) => {
+                _ = tokio::spawn(session::serve(admitted, service.clone(), server.clone()))
+            }
             Err(error) => break Err(error),
         }
     };
-    listener.close_with_grace(server.options.shutdown_grace).await;
+    listener
+        .close_with_grace(server.options.shutdown_grace)
+        .await;
     outcome
 }
 

@@ -74,8 +74,16 @@ impl Options {
         let windows = 0..=MAX_WINDOW;
         for (name, value, range) in [
             ("max_frame_size", self.max_frame_size, frame_sizes.clone()),
-            ("initial_stream_window_size", self.stream_window, windows.clone()),
-            ("initial_connection_window_size", self.connection_window, windows),
+            (
+                "initial_stream_window_size",
+                self.stream_window,
+                windows.clone(),
+            ),
+            (
+                "initial_connection_window_size",
+                self.connection_window,
+                windows,
+            ),
         ] {
             if let Some(value) = value.filter(|value| !range.contains(value)) {
                 return Err(Error::new(
@@ -86,13 +94,23 @@ impl Options {
         }
         let (stream_window, connection_window) = match self.adaptive_window {
             true => (FIRST_ADAPTIVE_WINDOW, None),
-            false => (self.stream_window.unwrap_or(STREAM_WINDOW), self.connection_window),
+            false => (
+                self.stream_window.unwrap_or(STREAM_WINDOW),
+                self.connection_window,
+            ),
         };
         let mut http = h2::server::Builder::new();
         http.initial_window_size(stream_window)
-            .initial_connection_window_size(connection_window.unwrap_or(connection_window_for(stream_window)))
+            .initial_connection_window_size(
+                connection_window.unwrap_or(connection_window_for(stream_window)),
+            )
             .max_frame_size(self.max_frame_size.unwrap_or(*frame_sizes.start()))
-            .max_header_list_size(self.max_header_list_size.unwrap_or(0).saturating_mul(2).max(DECODED_HEADER_BYTES))
+            .max_header_list_size(
+                self.max_header_list_size
+                    .unwrap_or(0)
+                    .saturating_mul(2)
+                    .max(DECODED_HEADER_BYTES),
+            )
             .max_pending_accept_reset_streams(self.max_pending_resets())
             .max_local_error_reset_streams(Some(self.max_local_resets.unwrap_or(MAX_LOCAL_RESETS)))
             .max_send_buffer_size(SEND_BUFFER_BYTES)
@@ -117,7 +135,9 @@ impl Options {
 }
 
 pub(super) fn connection_window_for(stream_window: u32) -> u32 {
-    stream_window.saturating_mul(WINDOWS_PER_CONNECTION).clamp(STREAM_WINDOW, MAX_WINDOW)
+    stream_window
+        .saturating_mul(WINDOWS_PER_CONNECTION)
+        .clamp(STREAM_WINDOW, MAX_WINDOW)
 }
 
 impl<L> XdsServer<L> {
@@ -148,7 +168,9 @@ impl<L> XdsServer<L> {
 
     /// How many handlers may run at once for one connection. Others wait. Default: no limit.
     pub fn concurrency_limit_per_connection(self, limit: usize) -> Self {
-        self.with(|options| options.concurrency_limit = Some(limit.min(tokio::sync::Semaphore::MAX_PERMITS)))
+        self.with(|options| {
+            options.concurrency_limit = Some(limit.min(tokio::sync::Semaphore::MAX_PERMITS))
+        })
     }
 
     /// Fails an RPC with `RESOURCE_EXHAUSTED` when it would otherwise wait for the concurrency
@@ -158,7 +180,10 @@ impl<L> XdsServer<L> {
     }
 
     /// Runs each allowed RPC's handler in the span that `make_span` returns.
-    pub fn trace_fn(self, make_span: impl Fn(&http::Request<()>) -> tracing::Span + Send + Sync + 'static) -> Self {
+    pub fn trace_fn(
+        self,
+        make_span: impl Fn(&http::Request<()>) -> tracing::Span + Send + Sync + 'static,
+    ) -> Self {
         self.with(|options| options.trace = Some(TraceFn(Arc::new(make_span))))
     }
 

@@ -29,9 +29,13 @@ impl<R: axum_core::response::IntoResponse + 'static> ServiceResponse for R {
     fn into_grpc(self) -> Response<Body> {
         // Most services already give this type, and converting it would box their body again.
         let mut slot = Some(self);
-        let as_it_is = (&mut slot as &mut dyn Any).downcast_mut().and_then(Option::take);
+        let as_it_is = (&mut slot as &mut dyn Any)
+            .downcast_mut()
+            .and_then(Option::take);
         let converted = || slot.map(|response| response.into_response().map(Body::new));
-        as_it_is.or_else(converted).expect("the response is in the slot unless it was taken")
+        as_it_is
+            .or_else(converted)
+            .expect("the response is in the slot unless it was taken")
     }
 }
 
@@ -56,7 +60,11 @@ impl Services {
     /// A service with no name gets the requests that no other claims.
     pub(super) fn add<S>(&mut self, name: Option<&'static str>, service: S)
     where
-        S: Service<Request<Body>, Response: ServiceResponse, Error = Infallible> + Clone + Send + Sync + 'static,
+        S: Service<Request<Body>, Response: ServiceResponse, Error = Infallible>
+            + Clone
+            + Send
+            + Sync
+            + 'static,
         S::Future: Send + 'static,
     {
         let handler: Handler = {
@@ -97,19 +105,25 @@ where
     fn call(&mut self, request: Request<B>) -> Answer {
         let request = request.map(Body::new);
         let names = service_and_method(request.uri().path());
-        let named = names.and_then(|(service, _)| self.0.position(service).ok()).map(|at| &self.0.named[at].1);
+        let named = names
+            .and_then(|(service, _)| self.0.position(service).ok())
+            .map(|at| &self.0.named[at].1);
         let handler = named.or(self.0.fallback.as_ref());
         let Err(rejection) = grpc_only::check(&request) else {
             return match handler {
                 Some(handler) => handler(request),
-                None => Box::pin(std::future::ready(Ok(tonic::Status::unimplemented("").into_http()))),
+                None => Box::pin(std::future::ready(Ok(
+                    tonic::Status::unimplemented("").into_http()
+                ))),
             };
         };
         let is_for_grpc = named.is_some() || has_grpc_form(request.uri().path());
         let (handler, web_services) = (handler.cloned(), self.0.web_services.clone());
         Box::pin(async move {
             Ok(match handler {
-                Some(handler) if is_for_grpc => browser::call(&handler, request, rejection, &web_services).await,
+                Some(handler) if is_for_grpc => {
+                    browser::call(&handler, request, rejection, &web_services).await
+                }
                 None if is_for_grpc => grpc_only::refuse(rejection, &request.into_parts().0),
                 handler => call_rest(handler, request).await,
             })
@@ -127,16 +141,23 @@ async fn call_rest(routes: Option<Handler>, request: Request<Body>) -> Response<
     let answers_head = request.method() == Method::HEAD;
     if let Some(routes) = routes {
         let Ok(response) = routes(request).await;
-        let is_unimplemented = response.headers().get("grpc-status").is_some_and(|code| code == "12");
+        let is_unimplemented = response
+            .headers()
+            .get("grpc-status")
+            .is_some_and(|code| code == "12");
         if !is_unimplemented || Protocol::of(response.headers()) != Protocol::Grpc {
             return response;
         }
     }
-    Reply::new(Rejection::NoService, connection.as_ref()).response(Protocol::Other, answers_head).map(Body::new)
+    Reply::new(Rejection::NoService, connection.as_ref())
+        .response(Protocol::Other, answers_head)
+        .map(Body::new)
 }
 
 impl fmt::Debug for Services {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.0.named.iter().map(|entry| entry.0)).finish()
+        f.debug_list()
+            .entries(self.0.named.iter().map(|entry| entry.0))
+            .finish()
     }
 }

@@ -39,15 +39,22 @@ pub(super) struct Service(pub(super) Arc<State>);
 #[tonic::async_trait]
 impl ads::AggregatedDiscoveryService for Service {
     type StreamAggregatedResourcesStream = ReceiverStream<Result<DiscoveryResponse, Status>>;
-    type DeltaAggregatedResourcesStream = tokio_stream::Empty<Result<DeltaDiscoveryResponse, Status>>;
+    type DeltaAggregatedResourcesStream =
+        tokio_stream::Empty<Result<DeltaDiscoveryResponse, Status>>;
 
     async fn stream_aggregated_resources(
         &self,
         request: Request<Streaming<DiscoveryRequest>>,
     ) -> Result<Response<Self::StreamAggregatedResourcesStream>, Status> {
         let (responses, stream) = mpsc::channel(4);
-        let authorization = request.metadata().get("authorization").and_then(|value| value.to_str().ok());
-        let mut session = Session { authorization: authorization.map(str::to_owned), ..Session::default() };
+        let authorization = request
+            .metadata()
+            .get("authorization")
+            .and_then(|value| value.to_str().ok());
+        let mut session = Session {
+            authorization: authorization.map(str::to_owned),
+            ..Session::default()
+        };
         self.0.content.send_modify(|content| {
             content.streams_opened += 1;
             (session.number, session.restarts) = (content.streams_opened, content.restarts);
@@ -61,7 +68,9 @@ impl ads::AggregatedDiscoveryService for Service {
         &self,
         _: Request<Streaming<DeltaDiscoveryRequest>>,
     ) -> Result<Response<Self::DeltaAggregatedResourcesStream>, Status> {
-        Err(Status::unimplemented("only state of the world is supported"))
+        Err(Status::unimplemented(
+            "only state of the world is supported",
+        ))
     }
 }
 
@@ -107,13 +116,24 @@ impl Session {
     }
 
     fn receive(&mut self, request: DiscoveryRequest, state: &State) {
-        let subscription = self.subscriptions.entry(request.type_url.clone()).or_default();
+        let subscription = self
+            .subscriptions
+            .entry(request.type_url.clone())
+            .or_default();
         let resends = request.error_detail.is_some() && state.content.borrow().resends_after_nack;
-        if resends || request.resource_names.iter().any(|name| !subscription.names.contains(name)) {
+        if resends
+            || request
+                .resource_names
+                .iter()
+                .any(|name| !subscription.names.contains(name))
+        {
             subscription.sent_version = None;
         }
         subscription.names.clone_from(&request.resource_names);
-        let metadata = request.node.as_ref().and_then(|node| node.metadata.as_ref());
+        let metadata = request
+            .node
+            .as_ref()
+            .and_then(|node| node.metadata.as_ref());
         let record = AdsRequest {
             stream: self.number,
             node_metadata: metadata.map(|metadata| pb::struct_to_json(metadata).to_string()),
@@ -134,12 +154,18 @@ impl Session {
         }
         let mut due = Vec::new();
         for (type_url, subscription) in &mut self.subscriptions {
-            let Some((version, all)) = content.types.get(type_url) else { continue };
+            let Some((version, all)) = content.types.get(type_url) else {
+                continue;
+            };
             if subscription.sent_version.replace(*version) == Some(*version) {
                 continue;
             }
-            let resources: Vec<_> =
-                subscription.names.iter().filter_map(|name| all.get(name)).map(Resource::to_any).collect();
+            let resources: Vec<_> = subscription
+                .names
+                .iter()
+                .filter_map(|name| all.get(name))
+                .map(Resource::to_any)
+                .collect();
             subscription.was_answered |= !resources.is_empty();
             if subscription.was_answered {
                 let (version_info, nonce) = (version.to_string(), version.to_string());

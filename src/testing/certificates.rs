@@ -4,8 +4,8 @@ use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rcgen::{
-    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
-    SanType,
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose, SanType,
 };
 
 use crate::{CertificateProvider, Identity, Roots, Watch, WatchSender};
@@ -32,12 +32,24 @@ impl Authority {
     pub fn new() -> Self {
         static COUNT: AtomicU64 = AtomicU64::new(1);
         let (mut params, key) = (CertificateParams::default(), new_key());
-        let name = format!("Throwaway authority {}", COUNT.fetch_add(1, Ordering::Relaxed));
+        let name = format!(
+            "Throwaway authority {}",
+            COUNT.fetch_add(1, Ordering::Relaxed)
+        );
         params.distinguished_name.push(DnType::CommonName, name);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
-        let pem = params.self_signed(&key).expect("the parameters are valid").pem();
-        Self { issuer: Issuer::new(params, key), pem }
+        params.key_usages = vec![
+            KeyUsagePurpose::KeyCertSign,
+            KeyUsagePurpose::DigitalSignature,
+        ];
+        let pem = params
+            .self_signed(&key)
+            .expect("the parameters are valid")
+            .pem();
+        Self {
+            issuer: Issuer::new(params, key),
+            pem,
+        }
     }
 
     /// The root certificate.
@@ -63,20 +75,37 @@ impl Authority {
     }
 
     fn sign(&self, names: &[&str], mut params: CertificateParams) -> Certificate {
-        params.distinguished_name.push(DnType::CommonName, "Throwaway certificate");
-        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+        params
+            .distinguished_name
+            .push(DnType::CommonName, "Throwaway certificate");
+        params.extended_key_usages = vec![
+            ExtendedKeyUsagePurpose::ServerAuth,
+            ExtendedKeyUsagePurpose::ClientAuth,
+        ];
         for &name in names {
-            let ascii = || name.try_into().unwrap_or_else(|_| panic!("{name:?} is not ASCII"));
+            let ascii = || {
+                name.try_into()
+                    .unwrap_or_else(|_| panic!("{name:?} is not ASCII"))
+            };
             match (name.strip_prefix("CN="), name.parse::<IpAddr>()) {
-                (Some(common_name), _) => params.distinguished_name.push(DnType::CommonName, common_name),
+                (Some(common_name), _) => params
+                    .distinguished_name
+                    .push(DnType::CommonName, common_name),
                 (_, Ok(ip)) => params.subject_alt_names.push(SanType::IpAddress(ip)),
                 _ if name.contains(':') => params.subject_alt_names.push(SanType::URI(ascii())),
                 _ => params.subject_alt_names.push(SanType::DnsName(ascii())),
             }
         }
         let key = new_key();
-        let pem = params.signed_by(&key, &self.issuer).expect("the parameters are valid").pem();
-        Certificate { pem, key_pem: key.serialize_pem(), root_pem: self.pem.clone() }
+        let pem = params
+            .signed_by(&key, &self.issuer)
+            .expect("the parameters are valid")
+            .pem();
+        Certificate {
+            pem,
+            key_pem: key.serialize_pem(),
+            root_pem: self.pem.clone(),
+        }
     }
 }
 

@@ -55,14 +55,20 @@ impl ControlPlane {
     /// Starts on a free port of 127.0.0.1.
     pub async fn start() -> io::Result<Self> {
         let socket = TcpListener::bind("127.0.0.1:0").await?;
-        Ok(Self::serve(socket.local_addr()?.to_string(), without_delay(socket)))
+        Ok(Self::serve(
+            socket.local_addr()?.to_string(),
+            without_delay(socket),
+        ))
     }
 
     /// Starts on a free port of 127.0.0.1, with TLS. [`bootstrap_json`](Self::bootstrap_json) does
     /// not know the client's files, so write the bootstrap around [`server_uri`](Self::server_uri).
     pub async fn start_tls(config: rustls::ServerConfig) -> io::Result<Self> {
         let socket = TcpListener::bind("127.0.0.1:0").await?;
-        let (uri, tls) = (socket.local_addr()?.to_string(), tokio_rustls::TlsAcceptor::from(Arc::new(config)));
+        let (uri, tls) = (
+            socket.local_addr()?.to_string(),
+            tokio_rustls::TlsAcceptor::from(Arc::new(config)),
+        );
         let secured = without_delay(socket).then(move |stream| {
             let tls = tls.clone();
             async move { tls.accept(stream?).await }
@@ -73,17 +79,31 @@ impl ControlPlane {
     /// Starts on a Unix socket, as Istio's agent does.
     pub async fn start_unix(path: impl AsRef<Path>) -> io::Result<Self> {
         let socket = UnixListener::bind(&path)?;
-        Ok(Self::serve(format!("unix:{}", path.as_ref().display()), UnixListenerStream::new(socket)))
+        Ok(Self::serve(
+            format!("unix:{}", path.as_ref().display()),
+            UnixListenerStream::new(socket),
+        ))
     }
 
-    fn serve<I>(server_uri: String, incoming: impl Stream<Item = io::Result<I>> + Send + 'static) -> Self
+    fn serve<I>(
+        server_uri: String,
+        incoming: impl Stream<Item = io::Result<I>> + Send + 'static,
+    ) -> Self
     where
         I: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
     {
         let (state, mut server) = (Arc::<State>::default(), JoinSet::new());
         let service = ads::AggregatedDiscoveryServiceServer::new(Service(state.clone()));
-        server.spawn(async { _ = tonic::transport::Server::builder().serve_with_incoming(service, incoming).await });
-        Self { server_uri, state, _server: server }
+        server.spawn(async {
+            _ = tonic::transport::Server::builder()
+                .serve_with_incoming(service, incoming)
+                .await
+        });
+        Self {
+            server_uri,
+            state,
+            _server: server,
+        }
     }
 
     /// Its address, as a bootstrap gives it.
@@ -93,7 +113,8 @@ impl ControlPlane {
 
     /// A bootstrap that points here, for the node `test-node`, with no certificate provider.
     pub fn bootstrap_json(&self) -> String {
-        let server = json!({"server_uri": self.server_uri, "channel_creds": [{"type": "insecure"}]});
+        let server =
+            json!({"server_uri": self.server_uri, "channel_creds": [{"type": "insecure"}]});
         let template = super::TEMPLATE;
         json!({"xds_servers": [server], "node": {"id": "test-node"}, "server_listener_resource_name_template": template})
             .to_string()
@@ -106,13 +127,18 @@ impl ControlPlane {
 
     /// A new client of this control plane, with gRPC's defaults whatever the environment says.
     pub fn client(&self) -> AdsClient {
-        AdsClient::builder(self.bootstrap()).keep_deleted_resources(false).build().expect("plaintext needs nothing")
+        AdsClient::builder(self.bootstrap())
+            .keep_deleted_resources(false)
+            .build()
+            .expect("plaintext needs nothing")
     }
 
     /// Adds or replaces a resource, and gives the new version of its type.
     pub fn set(&self, resource: impl Into<Resource>) -> String {
         let resource = resource.into();
-        self.edit(resource.type_url(), |all| _ = all.insert(resource.name().into(), resource.clone()))
+        self.edit(resource.type_url(), |all| {
+            _ = all.insert(resource.name().into(), resource.clone())
+        })
     }
 
     /// Deletes a resource, and gives the new version of its type.
@@ -136,14 +162,21 @@ impl ControlPlane {
     /// Waits for the first answer to a version: `Ok` for an ACK, the reason for a NACK.
     /// A version that is replaced before it is sent never gets one.
     pub async fn reply(&self, version: &str) -> Result<(), String> {
-        self.wait_for_request(|request| request.answers == version).await.error.map_or(Ok(()), Err)
+        self.wait_for_request(|request| request.answers == version)
+            .await
+            .error
+            .map_or(Ok(()), Err)
     }
 
     /// Waits for a request that passes `test`. One that came earlier counts.
     pub async fn wait_for_request(&self, test: impl Fn(&AdsRequest) -> bool) -> AdsRequest {
         let mut requests = self.state.requests.subscribe();
         loop {
-            if let Some(found) = requests.borrow_and_update().iter().find(|request| test(request)) {
+            if let Some(found) = requests
+                .borrow_and_update()
+                .iter()
+                .find(|request| test(request))
+            {
                 return found.clone();
             }
             // `self` holds the sender, so this cannot fail.
@@ -163,17 +196,23 @@ impl ControlPlane {
 
     /// Ends the open streams with `UNAVAILABLE`, as a restart would.
     pub fn end_streams(&self) {
-        self.state.content.send_modify(|content| content.restarts += 1);
+        self.state
+            .content
+            .send_modify(|content| content.restarts += 1);
     }
 
     /// While it is down, every stream ends at once with `UNAVAILABLE`.
     pub fn set_down(&self, is_down: bool) {
-        self.state.content.send_modify(|content| content.is_down = is_down);
+        self.state
+            .content
+            .send_modify(|content| content.is_down = is_down);
     }
 
     /// Answers each NACK with the same response at once, as go-control-plane does. Default: off.
     pub fn resend_after_nack(&self, enabled: bool) {
-        self.state.content.send_modify(|content| content.resends_after_nack = enabled);
+        self.state
+            .content
+            .send_modify(|content| content.resends_after_nack = enabled);
     }
 }
 
@@ -184,5 +223,6 @@ impl Drop for ControlPlane {
 }
 
 fn without_delay(socket: TcpListener) -> impl Stream<Item = io::Result<tokio::net::TcpStream>> {
-    TcpListenerStream::new(socket).map(|stream| stream.and_then(|stream| stream.set_nodelay(true).map(|()| stream)))
+    TcpListenerStream::new(socket)
+        .map(|stream| stream.and_then(|stream| stream.set_nodelay(true).map(|()| stream)))
 }

@@ -6,7 +6,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::{Error, ErrorKind, Listener, Resource, RouteConfiguration, Validator, Watch, WatchSender, XdsClient};
+use crate::{
+    Error, ErrorKind, Listener, Resource, RouteConfiguration, Validator, Watch, WatchSender,
+    XdsClient,
+};
 
 /// An [`XdsClient`] that serves whatever the test puts in it. Clones share their resources.
 ///
@@ -27,7 +30,10 @@ struct Store {
 impl MemoryClient {
     /// An empty client that checks its resources with `validator`.
     pub fn new(validator: Validator) -> Self {
-        Self { validator, store: Arc::default() }
+        Self {
+            validator,
+            store: Arc::default(),
+        }
     }
 
     /// Publishes a Listener or a route configuration and gives its version, or the text of its NACK.
@@ -37,39 +43,70 @@ impl MemoryClient {
         let (name, version) = (resource.name().to_owned(), store.version.to_string());
         match resource.type_url() {
             Resource::LISTENER => {
-                let listener = self.validator.listener(resource.bytes()).map(|valid| valid.with_version(&version));
+                let listener = self
+                    .validator
+                    .listener(resource.bytes())
+                    .map(|valid| valid.with_version(&version));
                 let listener = listener.map_err(|error| error.rejecting(&version));
                 publish(store.listeners.entry(name).or_default(), listener)?;
             }
             Resource::ROUTES => {
-                let routes = self.validator.routes(resource.bytes()).map(|valid| valid.with_version(&version));
+                let routes = self
+                    .validator
+                    .routes(resource.bytes())
+                    .map(|valid| valid.with_version(&version));
                 publish(store.routes.entry(name).or_default(), routes)?;
             }
-            other => return Err(Error::new(ErrorKind::InvalidResource, format_args!("unsupported type {other}"))),
+            other => {
+                return Err(Error::new(
+                    ErrorKind::InvalidResource,
+                    format_args!("unsupported type {other}"),
+                ));
+            }
         }
         Ok(version)
     }
 
     /// Tells the watchers of this name that there is no such resource.
     pub fn remove(&self, name: &str) {
-        let (store, error) = (&mut *self.store.lock(), Error::new(ErrorKind::NotFound, "it does not exist"));
-        store.listeners.entry(name.into()).or_default().fail(error.clone());
+        let (store, error) = (
+            &mut *self.store.lock(),
+            Error::new(ErrorKind::NotFound, "it does not exist"),
+        );
+        store
+            .listeners
+            .entry(name.into())
+            .or_default()
+            .fail(error.clone());
         store.routes.entry(name.into()).or_default().fail(error);
     }
 
     /// The names that are being watched, sorted.
     pub fn watched(&self) -> Vec<String> {
         let store = self.store.lock();
-        let listeners = store.listeners.iter().map(|(name, sender)| (name, sender.is_watched()));
-        let all = listeners.chain(store.routes.iter().map(|(name, sender)| (name, sender.is_watched())));
-        let mut names: Vec<_> = all.filter(|(_, is_watched)| *is_watched).map(|(name, _)| name.clone()).collect();
+        let listeners = store
+            .listeners
+            .iter()
+            .map(|(name, sender)| (name, sender.is_watched()));
+        let all = listeners.chain(
+            store
+                .routes
+                .iter()
+                .map(|(name, sender)| (name, sender.is_watched())),
+        );
+        let mut names: Vec<_> = all
+            .filter(|(_, is_watched)| *is_watched)
+            .map(|(name, _)| name.clone())
+            .collect();
         names.sort();
         names
     }
 }
 
 fn publish<T>(sender: &WatchSender<T>, validated: Result<T, Error>) -> Result<(), Error> {
-    validated.map(|resource| sender.send(resource)).inspect_err(|error| sender.warn(error.clone()))
+    validated
+        .map(|resource| sender.send(resource))
+        .inspect_err(|error| sender.warn(error.clone()))
 }
 
 impl XdsClient for MemoryClient {
@@ -78,10 +115,20 @@ impl XdsClient for MemoryClient {
     }
 
     fn watch_listener(&self, name: &str) -> Watch<Listener> {
-        self.store.lock().listeners.entry(name.into()).or_default().subscribe()
+        self.store
+            .lock()
+            .listeners
+            .entry(name.into())
+            .or_default()
+            .subscribe()
     }
 
     fn watch_routes(&self, name: &str) -> Watch<RouteConfiguration> {
-        self.store.lock().routes.entry(name.into()).or_default().subscribe()
+        self.store
+            .lock()
+            .routes
+            .entry(name.into())
+            .or_default()
+            .subscribe()
     }
 }

@@ -38,5 +38,8 @@ fn listener_name(address: std::net::SocketAddr) -> String {
 }
 
 fn pack(type_name: &str, message: &impl prost::Message) -> crate::resource::pb::Any {
-    crate::resource::pb::Any { type_url: crate::resource::pb::type_url(type_name), value: message.encode_to_vec() }
+    crate::resource::pb::Any {
+        type_url: crate::resource::pb::type_url(type_name),
+        value: message.encode_to_vec(),
+    }
 }

@@ -20,12 +20,18 @@ pub struct RoutesSpec(pub(super) pb::route::RouteConfiguration);
 impl RoutesSpec {
     /// A configuration of this name, with no virtual host yet.
     pub fn new(name: &str) -> Self {
-        Self(pb::route::RouteConfiguration { name: name.into(), ..Default::default() })
+        Self(pb::route::RouteConfiguration {
+            name: name.into(),
+            ..Default::default()
+        })
     }
 
     /// Adds a virtual host for a domain, such as `*` or `*.example.com`.
     pub fn host(mut self, domain: &str, routes: impl IntoIterator<Item = RouteSpec>) -> Self {
-        let (domains, routes) = (vec![domain.into()], routes.into_iter().map(|route| route.0).collect());
+        let (domains, routes) = (
+            vec![domain.into()],
+            routes.into_iter().map(|route| route.0).collect(),
+        );
         self.0.virtual_hosts.push(pb::route::VirtualHost {
             name: domain.into(),
             domains,
@@ -65,21 +71,34 @@ impl RouteSpec {
 
     /// Also requires a header to have this value.
     pub fn header(mut self, name: &str, value: &str) -> Self {
-        self.0.r#match.get_or_insert_default().headers.push(header(name, value));
+        self.0
+            .r#match
+            .get_or_insert_default()
+            .headers
+            .push(header(name, value));
         self
     }
 
     /// Replaces the rules of the RBAC filter of this name, for this route.
     pub fn rbac(mut self, filter_name: &str, rbac: RbacSpec) -> Self {
-        let config = pb::rbac_filter::RbacPerRoute { rbac: Some(rbac.build()) };
-        self.0.typed_per_filter_config.insert(filter_name.into(), pack(pb::RBAC_OVERRIDE, &config));
+        let config = pb::rbac_filter::RbacPerRoute {
+            rbac: Some(rbac.build()),
+        };
+        self.0
+            .typed_per_filter_config
+            .insert(filter_name.into(), pack(pb::RBAC_OVERRIDE, &config));
         self
     }
 
     fn new(path: PathSpecifier) -> Self {
         Self(pb::route::Route {
-            r#match: Some(pb::route::RouteMatch { path_specifier: Some(path), ..Default::default() }),
-            action: Some(pb::route::route::Action::NonForwardingAction(Default::default())),
+            r#match: Some(pb::route::RouteMatch {
+                path_specifier: Some(path),
+                ..Default::default()
+            }),
+            action: Some(pb::route::route::Action::NonForwardingAction(
+                Default::default(),
+            )),
             ..Default::default()
         })
     }
@@ -106,10 +125,22 @@ impl RbacSpec {
 
     /// Adds a policy.
     pub fn policy(mut self, name: &str, policy: PolicySpec) -> Self {
-        let rules = policy.permissions.into_iter().map(|rule| pb::rbac::Permission { rule: Some(rule) }).collect();
-        let ids = policy.principals.into_iter().map(|id| pb::rbac::Principal { identifier: Some(id) }).collect();
+        let rules = policy
+            .permissions
+            .into_iter()
+            .map(|rule| pb::rbac::Permission { rule: Some(rule) })
+            .collect();
+        let ids = policy
+            .principals
+            .into_iter()
+            .map(|id| pb::rbac::Principal {
+                identifier: Some(id),
+            })
+            .collect();
         let policy = pb::rbac::Policy {
-            permissions: vec![pb::rbac::Permission { rule: Some(Rule::AndRules(pb::rbac::permission::Set { rules })) }],
+            permissions: vec![pb::rbac::Permission {
+                rule: Some(Rule::AndRules(pb::rbac::permission::Set { rules })),
+            }],
             principals: vec![pb::rbac::Principal {
                 identifier: Some(Identifier::AndIds(pb::rbac::principal::Set { ids })),
             }],
@@ -121,16 +152,29 @@ impl RbacSpec {
 
     /// Makes these `shadow_rules`, which are never enforced.
     pub fn shadow(self) -> Self {
-        Self { is_shadow: true, ..self }
+        Self {
+            is_shadow: true,
+            ..self
+        }
     }
 
     fn new(action: Action) -> Self {
-        Self { rules: pb::rbac::Rbac { action: action.into(), ..Default::default() }, is_shadow: false }
+        Self {
+            rules: pb::rbac::Rbac {
+                action: action.into(),
+                ..Default::default()
+            },
+            is_shadow: false,
+        }
     }
 
     pub(super) fn build(self) -> pb::rbac_filter::Rbac {
         let mut config = pb::rbac_filter::Rbac::default();
-        *(if self.is_shadow { &mut config.shadow_rules } else { &mut config.rules }) = Some(self.rules);
+        *(if self.is_shadow {
+            &mut config.shadow_rules
+        } else {
+            &mut config.rules
+        }) = Some(self.rules);
         config
     }
 }
@@ -146,13 +190,17 @@ pub struct PolicySpec {
 impl PolicySpec {
     /// With no condition yet.
     pub fn any() -> Self {
-        Self { permissions: vec![Rule::Any(true)], principals: vec![Identifier::Any(true)] }
+        Self {
+            permissions: vec![Rule::Any(true)],
+            principals: vec![Identifier::Any(true)],
+        }
     }
 
     /// Requires this path, such as `/pkg.Service/Method`.
     pub fn path(mut self, path: &str) -> Self {
         let rule = pb::matcher::path_matcher::Rule::Path(string(MatchPattern::Exact(path.into())));
-        self.permissions.push(Rule::UrlPath(pb::matcher::PathMatcher { rule: Some(rule) }));
+        self.permissions
+            .push(Rule::UrlPath(pb::matcher::PathMatcher { rule: Some(rule) }));
         self
     }
 
@@ -174,26 +222,41 @@ impl PolicySpec {
 
     /// Requires the peer's address to be in a range, such as `10.0.0.0/8`.
     pub fn source(mut self, range: &str) -> Self {
-        self.principals.push(Identifier::DirectRemoteIp(cidr(range)));
+        self.principals
+            .push(Identifier::DirectRemoteIp(cidr(range)));
         self
     }
 
     fn authenticated(mut self, name: MatchPattern) -> Self {
-        let rule = pb::rbac::principal::Authenticated { principal_name: Some(string(name)) };
+        let rule = pb::rbac::principal::Authenticated {
+            principal_name: Some(string(name)),
+        };
         self.principals.push(Identifier::Authenticated(rule));
         self
     }
 }
 
 fn string(pattern: MatchPattern) -> pb::matcher::StringMatcher {
-    pb::matcher::StringMatcher { match_pattern: Some(pattern), ignore_case: false }
+    pb::matcher::StringMatcher {
+        match_pattern: Some(pattern),
+        ignore_case: false,
+    }
 }
 
 fn regex(pattern: &str) -> pb::matcher::RegexMatcher {
-    pb::matcher::RegexMatcher { regex: pattern.into(), engine_type: None }
+    pb::matcher::RegexMatcher {
+        regex: pattern.into(),
+        engine_type: None,
+    }
 }
 
 fn header(name: &str, value: &str) -> pb::route::HeaderMatcher {
-    let exact = pb::route::header_matcher::HeaderMatchSpecifier::StringMatch(string(MatchPattern::Exact(value.into())));
-    pb::route::HeaderMatcher { name: name.into(), header_match_specifier: Some(exact), ..Default::default() }
+    let exact = pb::route::header_matcher::HeaderMatchSpecifier::StringMatch(string(
+        MatchPattern::Exact(value.into()),
+    ));
+    pb::route::HeaderMatcher {
+        name: name.into(),
+        header_match_specifier: Some(exact),
+        ..Default::default()
+    }
 }

@@ -18,7 +18,11 @@ pub struct ListenerSpec(pb::listener::Listener);
 impl ListenerSpec {
     /// A Listener with no chain yet, named as this module's clients name the one for `address`.
     pub fn new(address: SocketAddr) -> Self {
-        Self(pb::listener::Listener { name: super::listener_name(address), ..Default::default() }).address(address)
+        Self(pb::listener::Listener {
+            name: super::listener_name(address),
+            ..Default::default()
+        })
+        .address(address)
     }
 
     /// Changes its name.
@@ -47,7 +51,9 @@ impl ListenerSpec {
 
     /// Adds the `tls_inspector` listener filter.
     pub fn tls_inspector(mut self) -> Self {
-        let config_type = Some(pb::listener::listener_filter::ConfigType::TypedConfig(pack(pb::TLS_INSPECTOR, &())));
+        let config_type = Some(pb::listener::listener_filter::ConfigType::TypedConfig(
+            pack(pb::TLS_INSPECTOR, &()),
+        ));
         self.0.listener_filters.push(pb::listener::ListenerFilter {
             name: "tls_inspector".into(),
             config_type,
@@ -77,8 +83,18 @@ pub struct ChainSpec {
 impl ChainSpec {
     /// A chain of this name.
     pub fn new(name: &str) -> Self {
-        let routes = RouteSpecifier::RouteConfig(RoutesSpec::new("inline").host("*", [RouteSpec::prefix("/")]).0);
-        Self { name: name.into(), matcher: FilterChainMatch::default(), routes, filters: Vec::new(), tls: None }
+        let routes = RouteSpecifier::RouteConfig(
+            RoutesSpec::new("inline")
+                .host("*", [RouteSpec::prefix("/")])
+                .0,
+        );
+        Self {
+            name: name.into(),
+            matcher: FilterChainMatch::default(),
+            routes,
+            filters: Vec::new(),
+            tls: None,
+        }
     }
 
     /// Adds a range of local addresses, such as `10.0.0.0/8`.
@@ -126,14 +142,21 @@ impl ChainSpec {
     /// Takes its routes from the route configuration of this name.
     pub fn rds(mut self, name: &str) -> Self {
         let ads = pb::core::config_source::ConfigSourceSpecifier::Ads(Default::default());
-        let config_source = Some(pb::core::ConfigSource { config_source_specifier: Some(ads), ..Default::default() });
-        self.routes = RouteSpecifier::Rds(pb::hcm::Rds { config_source, route_config_name: name.into() });
+        let config_source = Some(pb::core::ConfigSource {
+            config_source_specifier: Some(ads),
+            ..Default::default()
+        });
+        self.routes = RouteSpecifier::Rds(pb::hcm::Rds {
+            config_source,
+            route_config_name: name.into(),
+        });
         self
     }
 
     /// Adds an RBAC filter of this name.
     pub fn rbac(mut self, filter_name: &str, rbac: RbacSpec) -> Self {
-        self.filters.push((filter_name.into(), pack(pb::RBAC, &rbac.build())));
+        self.filters
+            .push((filter_name.into(), pack(pb::RBAC, &rbac.build())));
         self
     }
 
@@ -143,7 +166,10 @@ impl ChainSpec {
             tls_certificate_provider_instance: Some(provider(instance)),
             ..Default::default()
         };
-        self.tls = Some(pb::tls::DownstreamTlsContext { common_tls_context: Some(common), ..Default::default() });
+        self.tls = Some(pb::tls::DownstreamTlsContext {
+            common_tls_context: Some(common),
+            ..Default::default()
+        });
         self
     }
 
@@ -156,17 +182,25 @@ impl ChainSpec {
     pub fn mtls_with_roots(mut self, identity_instance: &str, roots_instance: &str) -> Self {
         self = self.tls(identity_instance);
         let roots = Some(provider(roots_instance));
-        let roots =
-            pb::tls::CertificateValidationContext { ca_certificate_provider_instance: roots, ..Default::default() };
+        let roots = pb::tls::CertificateValidationContext {
+            ca_certificate_provider_instance: roots,
+            ..Default::default()
+        };
         let context = self.tls.get_or_insert_default();
         context.require_client_certificate = Some(pb::known::BoolValue { value: true });
-        context.common_tls_context.get_or_insert_default().validation_context_type =
+        context
+            .common_tls_context
+            .get_or_insert_default()
+            .validation_context_type =
             Some(pb::tls::common_tls_context::ValidationContextType::ValidationContext(roots));
         self
     }
 
     fn build(self) -> pb::listener::FilterChain {
-        let filters = self.filters.into_iter().chain([("router".into(), pack(pb::ROUTER, &()))]);
+        let filters = self
+            .filters
+            .into_iter()
+            .chain([("router".into(), pack(pb::ROUTER, &()))]);
         let http_filters = filters.map(|(name, config)| pb::hcm::HttpFilter {
             name,
             config_type: Some(pb::hcm::http_filter::ConfigType::TypedConfig(config)),
@@ -177,11 +211,17 @@ impl ChainSpec {
             http_filters: http_filters.collect(),
             ..Default::default()
         };
-        let config_type = Some(pb::listener::filter::ConfigType::TypedConfig(pack(pb::HCM, &manager)));
+        let config_type = Some(pb::listener::filter::ConfigType::TypedConfig(pack(
+            pb::HCM,
+            &manager,
+        )));
         pb::listener::FilterChain {
             name: self.name,
             filter_chain_match: Some(self.matcher),
-            filters: vec![pb::listener::Filter { name: "hcm".into(), config_type }],
+            filters: vec![pb::listener::Filter {
+                name: "hcm".into(),
+                config_type,
+            }],
             transport_socket: self.tls.map(|context| tls_socket(&context)),
             ..Default::default()
         }
@@ -191,23 +231,41 @@ impl ChainSpec {
 fn socket_address(address: SocketAddr) -> pb::core::Address {
     let socket = pb::core::SocketAddress {
         address: address.ip().to_string(),
-        port_specifier: Some(pb::core::socket_address::PortSpecifier::PortValue(address.port().into())),
+        port_specifier: Some(pb::core::socket_address::PortSpecifier::PortValue(
+            address.port().into(),
+        )),
         ..Default::default()
     };
-    pb::core::Address { address: Some(pb::core::address::Address::SocketAddress(socket)) }
+    pb::core::Address {
+        address: Some(pb::core::address::Address::SocketAddress(socket)),
+    }
 }
 
 fn tls_socket(context: &pb::tls::DownstreamTlsContext) -> pb::core::TransportSocket {
-    let config = pb::core::transport_socket::ConfigType::TypedConfig(pack(pb::TLS_CONTEXT, context));
-    pb::core::TransportSocket { name: pb::TLS_SOCKET_NAME.into(), config_type: Some(config) }
+    let config =
+        pb::core::transport_socket::ConfigType::TypedConfig(pack(pb::TLS_CONTEXT, context));
+    pb::core::TransportSocket {
+        name: pb::TLS_SOCKET_NAME.into(),
+        config_type: Some(config),
+    }
 }
 
 fn provider(instance: &str) -> pb::tls::CertificateProviderPluginInstance {
-    pb::tls::CertificateProviderPluginInstance { instance_name: instance.into(), certificate_name: String::new() }
+    pb::tls::CertificateProviderPluginInstance {
+        instance_name: instance.into(),
+        certificate_name: String::new(),
+    }
 }
 
 pub(super) fn cidr(range: &str) -> pb::core::CidrRange {
-    let range: ipnet::IpNet = range.parse().unwrap_or_else(|_| panic!("{range:?} is not a range such as 10.0.0.0/8"));
-    let prefix_len = Some(pb::known::UInt32Value { value: range.prefix_len().into() });
-    pb::core::CidrRange { address_prefix: range.addr().to_string(), prefix_len }
+    let range: ipnet::IpNet = range
+        .parse()
+        .unwrap_or_else(|_| panic!("{range:?} is not a range such as 10.0.0.0/8"));
+    let prefix_len = Some(pb::known::UInt32Value {
+        value: range.prefix_len().into(),
+    });
+    pb::core::CidrRange {
+        address_prefix: range.addr().to_string(),
+        prefix_len,
+    }
 }

@@ -37,8 +37,14 @@ impl Source {
 
 impl PartialEq for Source {
     fn eq(&self, other: &Self) -> bool {
-        let Self { instance, certificate, provider } = self;
-        *instance == other.instance && *certificate == other.certificate && Arc::ptr_eq(provider, &other.provider)
+        let Self {
+            instance,
+            certificate,
+            provider,
+        } = self;
+        *instance == other.instance
+            && *certificate == other.certificate
+            && Arc::ptr_eq(provider, &other.provider)
     }
 }
 
@@ -65,7 +71,12 @@ struct Built {
 impl Built {
     fn is_from(&self, identity: &Identity, roots: Option<&Roots>) -> bool {
         // A chain has roots always or never.
-        self.identity == *identity && self.roots.iter().zip(roots).all(|(old, new)| old.is_clone_of(new))
+        self.identity == *identity
+            && self
+                .roots
+                .iter()
+                .zip(roots)
+                .all(|(old, new)| old.is_clone_of(new))
     }
 }
 
@@ -84,7 +95,14 @@ impl ChainTls {
         requires_client_certificate: bool,
         crypto: Arc<CryptoProvider>,
     ) -> Self {
-        Self { identity, roots, requires_client_certificate, crypto, watches: OnceLock::new(), built: Mutex::new(None) }
+        Self {
+            identity,
+            roots,
+            requires_client_certificate,
+            crypto,
+            watches: OnceLock::new(),
+            built: Mutex::new(None),
+        }
     }
 
     /// Validation alone never starts them.
@@ -95,12 +113,19 @@ impl ChainTls {
     fn watches(&self) -> &Watches {
         self.watches.get_or_init(|| Watches {
             identity: self.identity.provider.identity(&self.identity.certificate),
-            roots: self.roots.as_ref().map(|source| Arc::new(source.provider.roots(&source.certificate))),
+            roots: self
+                .roots
+                .as_ref()
+                .map(|source| Arc::new(source.provider.roots(&source.certificate))),
         })
     }
 
     pub(crate) fn expiry(&self) -> Option<SystemTime> {
-        self.watches().identity.state().resource().map(Identity::expiry)
+        self.watches()
+            .identity
+            .state()
+            .resource()
+            .map(Identity::expiry)
     }
 
     /// Why no handshake could succeed at `now`, if none could.
@@ -132,24 +157,38 @@ impl ChainTls {
     /// Waits for the providers if they have nothing yet.
     pub(crate) async fn server_config(&self) -> Result<ServerTls, Error> {
         let watches = self.watches();
-        let identity = newest(&watches.identity).await.map_err(|e| self.identity.blame(e))?;
+        let identity = newest(&watches.identity)
+            .await
+            .map_err(|e| self.identity.blame(e))?;
         let roots = match self.roots.as_ref().zip(watches.roots.as_ref()) {
             Some((source, watch)) => Some(newest(watch).await.map_err(|e| source.blame(e))?),
             None => None,
         };
         let mut built = self.built.lock();
-        if let Some(built) = built.as_ref().filter(|built| built.is_from(&identity, roots.as_ref())) {
+        if let Some(built) = built
+            .as_ref()
+            .filter(|built| built.is_from(&identity, roots.as_ref()))
+        {
             return Ok(built.server.clone());
         }
         let config = Arc::new(self.build(&identity, roots.as_ref())?);
-        let server = ServerTls { config, uris: identity.uris()?.into() };
-        *built = Some(Built { identity, roots, server: server.clone() });
+        let server = ServerTls {
+            config,
+            uris: identity.uris()?.into(),
+        };
+        *built = Some(Built {
+            identity,
+            roots,
+            server: server.clone(),
+        });
         Ok(server)
     }
 
     fn build(&self, identity: &Identity, roots: Option<&Roots>) -> Result<ServerConfig, Error> {
         let builder = ServerConfig::builder_with_provider(self.crypto.clone());
-        let builder = builder.with_safe_default_protocol_versions().map_err(error)?;
+        let builder = builder
+            .with_safe_default_protocol_versions()
+            .map_err(error)?;
         let builder = match roots.zip(self.watches().roots.clone()) {
             None => builder.with_no_client_auth(),
             Some((roots, watch)) => builder.with_client_cert_verifier(Arc::new(ClientVerifier {
@@ -159,7 +198,9 @@ impl ChainTls {
                 algorithms: self.crypto.signature_verification_algorithms,
             })),
         };
-        let key = identity.certified_key(&self.crypto).map_err(|e| self.identity.blame(e))?;
+        let key = identity
+            .certified_key(&self.crypto)
+            .map_err(|e| self.identity.blame(e))?;
         let mut config = builder.with_cert_resolver(Arc::new(SingleCertAndKey::from(key)));
         config.alpn_protocols = vec![ALPN_H2.into()];
         // A resumed session skips verification: it would admit an expired certificate or a removed root.
@@ -172,7 +213,14 @@ impl ChainTls {
 impl PartialEq for ChainTls {
     fn eq(&self, other: &Self) -> bool {
         // Every field is named, so that a new one cannot be forgotten.
-        let Self { identity, roots, requires_client_certificate, crypto: _, watches: _, built: _ } = self;
+        let Self {
+            identity,
+            roots,
+            requires_client_certificate,
+            crypto: _,
+            watches: _,
+            built: _,
+        } = self;
         *identity == other.identity
             && *roots == other.roots
             && *requires_client_certificate == other.requires_client_certificate
@@ -184,7 +232,10 @@ impl fmt::Debug for ChainTls {
         f.debug_struct("ChainTls")
             .field("identity", &self.identity.instance)
             .field("roots", &self.roots.as_ref().map(|roots| &roots.instance))
-            .field("requires_client_certificate", &self.requires_client_certificate)
+            .field(
+                "requires_client_certificate",
+                &self.requires_client_certificate,
+            )
             .finish_non_exhaustive()
     }
 }

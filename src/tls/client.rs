@@ -18,9 +18,14 @@ pub(crate) async fn client_config(
 ) -> Result<ClientConfig, Error> {
     let roots = match files.filter(|watcher| watcher.files().roots.is_some()) {
         Some(watcher) => newest(&watcher.roots("")).await?,
-        None => tokio::task::spawn_blocking(Roots::of_system).await.map_err(error)??,
+        None => tokio::task::spawn_blocking(Roots::of_system)
+            .await
+            .map_err(error)??,
     };
-    let verifier = ServerVerifier { roots, algorithms: crypto.signature_verification_algorithms };
+    let verifier = ServerVerifier {
+        roots,
+        algorithms: crypto.signature_verification_algorithms,
+    };
     let builder = ClientConfig::builder_with_provider(crypto.clone())
         .with_safe_default_protocol_versions()
         .map_err(error)?
@@ -28,7 +33,9 @@ pub(crate) async fn client_config(
         .with_custom_certificate_verifier(Arc::new(verifier));
     let mut config = match files.filter(|watcher| watcher.files().identity.is_some()) {
         Some(watcher) => {
-            let key = newest(&watcher.identity("")).await?.certified_key(&crypto)?;
+            let key = newest(&watcher.identity(""))
+                .await?
+                .certified_key(&crypto)?;
             builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(key)))
         }
         None => builder.with_no_client_auth(),

@@ -40,33 +40,51 @@ pub(crate) enum Transport {
 impl Credentials {
     /// TLS as the control plane says. A connection whose chain has no TLS is closed.
     pub fn xds_only() -> Self {
-        Self { on_tls_chain: OnTlsChain::Follow, own: Own::Nothing }
+        Self {
+            on_tls_chain: OnTlsChain::Follow,
+            own: Own::Nothing,
+        }
     }
 
     /// TLS as the control plane says, and plaintext for a chain that has none.
     pub fn xds_or_plaintext() -> Self {
-        Self { on_tls_chain: OnTlsChain::Follow, own: Own::Plaintext }
+        Self {
+            on_tls_chain: OnTlsChain::Follow,
+            own: Own::Plaintext,
+        }
     }
 
     /// TLS as the control plane says, and `fallback` for a chain that has none. If `fallback`
     /// lists no ALPN protocol, `h2` is offered.
     pub fn xds_or_tls(fallback: ServerConfig) -> Self {
-        Self { on_tls_chain: OnTlsChain::Follow, own: Own::tls(fallback) }
+        Self {
+            on_tls_chain: OnTlsChain::Follow,
+            own: Own::tls(fallback),
+        }
     }
 
     /// Always plaintext, **even where the control plane requires mTLS**. RBAC still applies.
     pub fn dangerous_always_plaintext() -> Self {
-        Self { on_tls_chain: OnTlsChain::Ignore, own: Own::Plaintext }
+        Self {
+            on_tls_chain: OnTlsChain::Ignore,
+            own: Own::Plaintext,
+        }
     }
 
     /// Always `config`, **whatever certificates the control plane requires**. RBAC still applies.
     pub fn dangerous_always_tls(config: ServerConfig) -> Self {
-        Self { on_tls_chain: OnTlsChain::Ignore, own: Own::tls(config) }
+        Self {
+            on_tls_chain: OnTlsChain::Ignore,
+            own: Own::tls(config),
+        }
     }
 
     /// For a listener whose user has made no choice.
     pub(crate) fn unchosen() -> Self {
-        Self { on_tls_chain: OnTlsChain::Refuse, own: Own::Plaintext }
+        Self {
+            on_tls_chain: OnTlsChain::Refuse,
+            own: Own::Plaintext,
+        }
     }
 
     pub(crate) fn ignores_chain_tls(&self) -> bool {
@@ -74,13 +92,18 @@ impl Credentials {
     }
 
     /// The transport for a chain with these settings, or why it cannot be served.
-    pub(crate) fn transport(&self, chain: Option<&Arc<ChainTls>>) -> Result<Transport, &'static str> {
+    pub(crate) fn transport(
+        &self,
+        chain: Option<&Arc<ChainTls>>,
+    ) -> Result<Transport, &'static str> {
         match (chain, self.on_tls_chain, &self.own) {
             (Some(tls), OnTlsChain::Follow, _) => Ok(Transport::Xds(tls.clone())),
             (Some(_), OnTlsChain::Refuse, _) => {
                 Err("its chain requires TLS; use XdsServer, or set ListenerBuilder::credentials")
             }
-            (_, _, Own::Nothing) => Err("its chain has no TLS, and Credentials::xds_only has no fallback"),
+            (_, _, Own::Nothing) => {
+                Err("its chain has no TLS, and Credentials::xds_only has no fallback")
+            }
             (_, _, Own::Plaintext) => Ok(Transport::Plaintext),
             (_, _, Own::Tls(config)) => Ok(Transport::Own(config.clone())),
         }
@@ -92,6 +115,9 @@ impl Own {
         if config.alpn_protocols.is_empty() {
             config.alpn_protocols.push(ALPN_H2.into());
         }
-        Self::Tls(ServerTls { config: Arc::new(config), uris: Arc::default() })
+        Self::Tls(ServerTls {
+            config: Arc::new(config),
+            uris: Arc::default(),
+        })
     }
 }

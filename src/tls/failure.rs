@@ -17,7 +17,9 @@ pub(super) fn distrusted(cause: Error) -> rustls::Error {
 pub(super) fn from_webpki(cause: webpki::Error) -> rustls::Error {
     let advice = match cause {
         webpki::Error::UnknownIssuer => return CertificateError::UnknownIssuer.into(),
-        webpki::Error::InvalidSignatureForPublicKey => return CertificateError::BadSignature.into(),
+        webpki::Error::InvalidSignatureForPublicKey => {
+            return CertificateError::BadSignature.into();
+        }
         webpki::Error::CertExpired { time, not_after } => {
             return CertificateError::ExpiredContext { time, not_after }.into();
         }
@@ -40,7 +42,9 @@ pub(super) fn from_webpki(cause: webpki::Error) -> rustls::Error {
              or constrain DNS names instead"
         }
         webpki::Error::EndEntityUsedAsCa => "an intermediate is not a certificate authority",
-        webpki::Error::PathLenConstraintViolated => "an intermediate's path length allows fewer intermediates below it",
+        webpki::Error::PathLenConstraintViolated => {
+            "an intermediate's path length allows fewer intermediates below it"
+        }
         _ => "the peer's certificates cannot be verified",
     };
     distrusted(error(format_args!("{advice} ({cause})")))
@@ -48,7 +52,10 @@ pub(super) fn from_webpki(cause: webpki::Error) -> rustls::Error {
 
 /// Rewords the error of a handshake, where rustls's own words would not help.
 pub(crate) fn explained(failure: io::Error) -> io::Error {
-    let Some(cause) = failure.get_ref().and_then(|cause| cause.downcast_ref::<rustls::Error>()) else {
+    let Some(cause) = failure
+        .get_ref()
+        .and_then(|cause| cause.downcast_ref::<rustls::Error>())
+    else {
         return failure;
     };
     let text = match cause {

@@ -43,14 +43,25 @@ struct Reader {
 
 impl FileWatcher {
     pub(crate) fn new(files: WatchedFiles, crypto: Arc<CryptoProvider>, file_size: Budget) -> Self {
-        let reader = Reader { files, crypto, file_size, identity: WatchSender::new(), roots: WatchSender::new() };
+        let reader = Reader {
+            files,
+            crypto,
+            file_size,
+            identity: WatchSender::new(),
+            roots: WatchSender::new(),
+        };
         if reader.files.identity.is_none() {
             reader.identity.fail(error("it has no certificate_file"));
         }
         if reader.files.roots.is_none() {
-            reader.roots.fail(error("it has neither ca_certificate_file nor spiffe_trust_bundle_map_file"));
+            reader.roots.fail(error(
+                "it has neither ca_certificate_file nor spiffe_trust_bundle_map_file",
+            ));
         }
-        Self { reader, running: OnceLock::new() }
+        Self {
+            reader,
+            running: OnceLock::new(),
+        }
     }
 
     pub(super) fn files(&self) -> &WatchedFiles {
@@ -61,7 +72,9 @@ impl FileWatcher {
         self.running.get_or_init(|| {
             let (running, stopped) = mpsc::channel();
             let reader = self.reader.clone();
-            if let Err(cause) = crate::thread::spawn("xds-certificates", move || reader.run(&stopped)) {
+            if let Err(cause) =
+                crate::thread::spawn("xds-certificates", move || reader.run(&stopped))
+            {
                 let failure = error(format_args!("its thread did not start: {cause}"));
                 self.reader.identity.fail(failure.clone());
                 self.reader.roots.fail(failure);
@@ -89,10 +102,16 @@ impl Reader {
         let (mut last_identity, mut last_roots) = (None, None);
         loop {
             if let Some((chain, key)) = &self.files.identity {
-                report(&mut identity_problem, self.refresh_identity(chain, key, &mut last_identity));
+                report(
+                    &mut identity_problem,
+                    self.refresh_identity(chain, key, &mut last_identity),
+                );
             }
             if let Some(roots) = &self.files.roots {
-                report(&mut roots_problem, self.refresh_roots(roots, &mut last_roots));
+                report(
+                    &mut roots_problem,
+                    self.refresh_roots(roots, &mut last_roots),
+                );
             }
             let mut pause = self.files.refresh_interval;
             if identity_problem.is_some() || roots_problem.is_some() {
@@ -104,10 +123,16 @@ impl Reader {
         }
     }
 
-    fn refresh_identity(&self, chain: &Path, key: &Path, last: &mut Option<Identity>) -> Result<(), Error> {
+    fn refresh_identity(
+        &self,
+        chain: &Path,
+        key: &Path,
+        last: &mut Option<Identity>,
+    ) -> Result<(), Error> {
         // Opened by path each time, which follows Kubernetes' swap of a symlink.
         let read = |path| text::read_pem_file(path, self.file_size);
-        let about_both = |e: Error| e.about(format_args!("{} and {}", chain.display(), key.display()));
+        let about_both =
+            |e: Error| e.about(format_args!("{} and {}", chain.display(), key.display()));
         let identity = Identity::from_pem(&read(chain)?, &read(key)?).map_err(about_both)?;
         let expiry = identity.expiry();
         if last.as_ref() != Some(&identity) {
@@ -116,19 +141,29 @@ impl Reader {
             self.identity.send(last.insert(identity).clone());
         }
         match jiff::Timestamp::try_from(expiry) {
-            Ok(date) if expiry < SystemTime::now() => {
-                Err(error(format_args!("{}: the certificate expired at {date}", chain.display())))
-            }
+            Ok(date) if expiry < SystemTime::now() => Err(error(format_args!(
+                "{}: the certificate expired at {date}",
+                chain.display()
+            ))),
             _ => Ok(()),
         }
     }
 
     fn refresh_roots(&self, path: &Path, last: &mut Option<String>) -> Result<(), Error> {
-        let read = if self.files.roots_are_spiffe { text::read_file } else { text::read_pem_file };
+        let read = if self.files.roots_are_spiffe {
+            text::read_file
+        } else {
+            text::read_pem_file
+        };
         let text = read(path, self.file_size)?;
         if last.as_ref() != Some(&text) {
-            let parse = if self.files.roots_are_spiffe { Roots::from_spiffe_bundle_map } else { Roots::from_pem };
-            self.roots.send(parse(&text).map_err(|e| e.about(path.display()))?);
+            let parse = if self.files.roots_are_spiffe {
+                Roots::from_spiffe_bundle_map
+            } else {
+                Roots::from_pem
+            };
+            self.roots
+                .send(parse(&text).map_err(|e| e.about(path.display()))?);
             tracing::info!(?path, "loaded trusted roots");
             *last = Some(text);
         }

@@ -49,10 +49,16 @@ impl Identity {
 
     /// Fails if the key does not fit the certificate.
     pub(super) fn certified_key(&self, crypto: &CryptoProvider) -> Result<CertifiedKey, Error> {
-        let key = crypto.key_provider.load_private_key(self.0.key.clone_key()).map_err(error)?;
+        let key = crypto
+            .key_provider
+            .load_private_key(self.0.key.clone_key())
+            .map_err(error)?;
         // rustls's own comparison cannot read a version 1 certificate.
         let leaf = principal::parse(&self.0.chain[0])?;
-        if key.public_key().is_some_and(|public| public.as_ref() != leaf.public_key().raw) {
+        if key
+            .public_key()
+            .is_some_and(|public| public.as_ref() != leaf.public_key().raw)
+        {
             return Err(error("the private key does not belong to the certificate"));
         }
         Ok(CertifiedKey::new(self.0.chain.clone(), key))
@@ -61,7 +67,9 @@ impl Identity {
 
 impl fmt::Debug for Identity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Identity").field("expiry", &self.0.expiry).finish_non_exhaustive()
+        f.debug_struct("Identity")
+            .field("expiry", &self.0.expiry)
+            .finish_non_exhaustive()
     }
 }
 
@@ -79,7 +87,9 @@ enum Trust {
 impl Roots {
     /// Reads one or more certificates.
     pub fn from_pem(roots: &str) -> Result<Self, Error> {
-        Ok(Self(Arc::new(Trust::Everyone(root_store(pem::certificates(roots)?)?))))
+        Ok(Self(Arc::new(Trust::Everyone(root_store(
+            pem::certificates(roots)?,
+        )?))))
     }
 
     /// Reads a SPIFFE bundle map (gRFC A87). A peer must then have a SPIFFE ID, and only the roots
@@ -88,7 +98,8 @@ impl Roots {
         let mut domains = BTreeMap::new();
         for (domain, roots) in spiffe::parse_bundle_map(json).map_err(error)? {
             if !roots.is_empty() {
-                let store = root_store(roots).map_err(|e| e.about(format_args!("trust_domains.{domain}")))?;
+                let store = root_store(roots)
+                    .map_err(|e| e.about(format_args!("trust_domains.{domain}")))?;
                 domains.insert(domain, store);
             }
         }
@@ -103,7 +114,10 @@ impl Roots {
             let _ = store.add(root);
         }
         if store.anchors().is_empty() {
-            return Err(error(format_args!("found no system root certificates {:?}", found.errors)));
+            return Err(error(format_args!(
+                "found no system root certificates {:?}",
+                found.errors
+            )));
         }
         Ok(Self(Arc::new(Trust::Everyone(store))))
     }
@@ -114,11 +128,21 @@ impl Roots {
 
     /// The names that help a client to choose among its certificates. With none, it may send any.
     pub(super) fn hints(&self) -> Vec<DistinguishedName> {
-        let Trust::Everyone(store) = &*self.0 else { return Vec::new() };
-        let names: Vec<_> = store.anchors().iter().map(|root| DistinguishedName::in_sequence(&root.subject)).collect();
+        let Trust::Everyone(store) = &*self.0 else {
+            return Vec::new();
+        };
+        let names: Vec<_> = store
+            .anchors()
+            .iter()
+            .map(|root| DistinguishedName::in_sequence(&root.subject))
+            .collect();
         // Each has two bytes of length before it.
         let bytes: usize = names.iter().map(|name| name.as_ref().len() + 2).sum();
-        if bytes <= MAX_HINT_BYTES { names } else { Vec::new() }
+        if bytes <= MAX_HINT_BYTES {
+            names
+        } else {
+            Vec::new()
+        }
     }
 
     pub(super) fn verify(
@@ -126,7 +150,9 @@ impl Roots {
         peer: &Presented<'_>,
         algorithms: &WebPkiSupportedAlgorithms,
     ) -> Result<(), rustls::Error> {
-        self.store_for(peer.leaf).map_err(distrusted)?.verify(peer, algorithms)
+        self.store_for(peer.leaf)
+            .map_err(distrusted)?
+            .verify(peer, algorithms)
     }
 
     fn store_for(&self, leaf: &CertificateDer<'_>) -> Result<&RootStore, Error> {
@@ -136,15 +162,22 @@ impl Roots {
         };
         let names = principal::Names::of(leaf)?;
         let domain = names.spiffe_id().and_then(spiffe::trust_domain);
-        let domain = domain.ok_or_else(|| error("the certificate has no single, well-formed SPIFFE ID"))?;
-        domains.get(domain).ok_or_else(|| error(format_args!("the bundle map has no roots for trust domain {domain}")))
+        let domain =
+            domain.ok_or_else(|| error("the certificate has no single, well-formed SPIFFE ID"))?;
+        domains.get(domain).ok_or_else(|| {
+            error(format_args!(
+                "the bundle map has no roots for trust domain {domain}"
+            ))
+        })
     }
 }
 
 fn root_store(roots: Vec<CertificateDer<'static>>) -> Result<RootStore, Error> {
     let mut store = RootStore::default();
     for (index, root) in roots.into_iter().enumerate() {
-        store.add(root).map_err(|cause| cause.about(format_args!("root {} is unusable", index + 1)))?;
+        store
+            .add(root)
+            .map_err(|cause| cause.about(format_args!("root {} is unusable", index + 1)))?;
     }
     Ok(store)
 }

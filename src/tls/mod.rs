@@ -68,5 +68,8 @@ fn error(message: impl std::fmt::Display) -> Error {
 
 /// The newest material of a watch, once it has any.
 async fn newest<T: Clone>(watch: &Watch<T>) -> Result<T, Error> {
-    watch.settled().await.unwrap_or_else(|| Err(error("it stopped before it supplied anything")))
+    watch
+        .settled()
+        .await
+        .unwrap_or_else(|| Err(error("it stopped before it supplied anything")))
 }

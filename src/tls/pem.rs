@@ -24,8 +24,14 @@ pub(super) fn certificates(text: &str) -> Result<Vec<CertificateDer<'static>>, E
     let advice = "only CERTIFICATE sections count; `openssl x509` converts a TRUSTED CERTIFICATE";
     match (certificates.is_empty(), unread.first()) {
         (true, None) => return Err(error("found no certificate in PEM form")),
-        (true, Some(tag)) => return Err(error(format_args!("found no certificate in PEM form, but {tag}: {advice}"))),
-        (false, Some(tag)) => tracing::warn!(first = %tag, count = unread.len(), advice, "skipped a PEM section"),
+        (true, Some(tag)) => {
+            return Err(error(format_args!(
+                "found no certificate in PEM form, but {tag}: {advice}"
+            )));
+        }
+        (false, Some(tag)) => {
+            tracing::warn!(first = %tag, count = unread.len(), advice, "skipped a PEM section")
+        }
         (false, None) => {}
     }
     Ok(certificates)
@@ -35,7 +41,10 @@ pub(super) fn certificates(text: &str) -> Result<Vec<CertificateDer<'static>>, E
 pub(super) fn private_key(text: &str) -> Result<PrivateKeyDer<'static>, Error> {
     let missing = "found no unencrypted PKCS#1, PKCS#8 or SEC1 private key in PEM form";
     let sections = sections(text).map_err(|cause| cause.about(missing))?;
-    sections.into_iter().find_map(key_in).ok_or_else(|| error(missing))
+    sections
+        .into_iter()
+        .find_map(key_in)
+        .ok_or_else(|| error(missing))
 }
 
 fn key_in(section: Pem) -> Option<PrivateKeyDer<'static>> {
@@ -50,7 +59,9 @@ fn key_in(section: Pem) -> Option<PrivateKeyDer<'static>> {
 fn sections(text: &str) -> Result<Vec<Pem>, Error> {
     // The parser would take all before an empty line for headers, and trust a root that is commented out.
     let lines = text.split(['\r', '\n']).map(str::trim);
-    let kept: Vec<_> = lines.filter(|line| !line.is_empty() && !line.starts_with('#')).collect();
+    let kept: Vec<_> = lines
+        .filter(|line| !line.is_empty() && !line.starts_with('#'))
+        .collect();
     let text = kept.join("\n");
 
     let sections = pem::parse_many(&text).map_err(|_| error("a PEM section is malformed"))?;

@@ -33,11 +33,16 @@ impl Names {
             dns_names: Vec::new(),
         };
         let alternatives = certificate.subject_alternative_name().map_err(unreadable)?;
-        for name in alternatives.iter().flat_map(|extension| &extension.value.general_names) {
+        for name in alternatives
+            .iter()
+            .flat_map(|extension| &extension.value.general_names)
+        {
             match *name {
                 GeneralName::URI(uri) => names.uris.push(uri.to_owned()),
                 GeneralName::DNSName(name) => names.dns_names.push(name.to_owned()),
-                GeneralName::Invalid(..) => return Err(unreadable("an alternative name is malformed")),
+                GeneralName::Invalid(..) => {
+                    return Err(unreadable("an alternative name is malformed"));
+                }
                 _ => {}
             }
         }
@@ -53,20 +58,41 @@ impl Names {
 }
 
 /// Who presented `chain` in a handshake with `server`.
-pub(crate) fn principal_of(chain: Arc<Vec<CertificateDer<'static>>>, server: &ServerTls) -> Result<Principal, Error> {
-    let Some(leaf) = chain.first() else { return Ok(Principal::anonymous()) };
+pub(crate) fn principal_of(
+    chain: Arc<Vec<CertificateDer<'static>>>,
+    server: &ServerTls,
+) -> Result<Principal, Error> {
+    let Some(leaf) = chain.first() else {
+        return Ok(Principal::anonymous());
+    };
     let found = Names::of(leaf)?;
     let spiffe_id = found.spiffe_id().map(str::to_owned);
-    let Names { subject, issuer, uris, dns_names } = found;
+    let Names {
+        subject,
+        issuer,
+        uris,
+        dns_names,
+    } = found;
     let names = match (&uris[..], &dns_names[..]) {
         ([], []) => vec![subject.clone()],
         ([], _) => dns_names.clone(),
         _ => uris.clone(),
     };
     let sha256 = sha256(server.config.crypto_provider(), leaf);
-    let certificate =
-        ClientCertificate { chain, sha256, subject, issuer, uris, dns_names, presented_to: server.uris.clone() };
-    Ok(Principal { names, spiffe_id, certificate: Some(certificate.into()) })
+    let certificate = ClientCertificate {
+        chain,
+        sha256,
+        subject,
+        issuer,
+        uris,
+        dns_names,
+        presented_to: server.uris.clone(),
+    };
+    Ok(Principal {
+        names,
+        spiffe_id,
+        certificate: Some(certificate.into()),
+    })
 }
 
 /// rustls offers hashing only through a cipher suite. Empty if none of the provider's uses SHA-256.
@@ -76,7 +102,8 @@ fn sha256(crypto: &CryptoProvider, bytes: &[u8]) -> Vec<u8> {
         SupportedCipherSuite::Tls13(suite) => suite.common.hash_provider,
     });
     let hash = hashes.find(|hash| hash.algorithm() == HashAlgorithm::SHA256);
-    hash.map(|hash| hash.hash(bytes).as_ref().to_vec()).unwrap_or_default()
+    hash.map(|hash| hash.hash(bytes).as_ref().to_vec())
+        .unwrap_or_default()
 }
 
 pub(super) fn expiry_of(der: &[u8]) -> Result<SystemTime, Error> {

@@ -18,9 +18,12 @@ const URI_TAG: u8 = 0x86;
 /// are left out here, and [`check_uris`] applies them. The others stay with webpki.
 pub(super) fn anchor(root: &CertificateDer<'_>) -> Result<TrustAnchor<'static>, Error> {
     principal::parse(root)?;
-    let mut anchor = webpki::anchor_from_trusted_cert(root).map_err(error)?.to_owned();
+    let mut anchor = webpki::anchor_from_trusted_cert(root)
+        .map_err(error)?
+        .to_owned();
     if let Some(constraints) = &anchor.name_constraints {
-        let kept = without_uris(constraints).ok_or_else(|| error("its name constraints are malformed"))?;
+        let kept =
+            without_uris(constraints).ok_or_else(|| error("its name constraints are malformed"))?;
         anchor.name_constraints = Some(kept.into());
     }
     Ok(anchor)
@@ -52,7 +55,9 @@ fn other_subtrees(mut subtrees: &[u8]) -> Option<Vec<u8>> {
 
 /// Checks the URIs in a certificate that `root` has signed, directly or not.
 pub(super) fn check_uris(root: &X509Certificate<'_>, signed: &[u8]) -> Result<(), Error> {
-    let Some(constraints) = root.name_constraints().map_err(error)? else { return Ok(()) };
+    let Some(constraints) = root.name_constraints().map_err(error)? else {
+        return Ok(());
+    };
     let permitted = domains(constraints.value.permitted_subtrees.as_deref())?;
     let excluded = domains(constraints.value.excluded_subtrees.as_deref())?;
     if permitted.is_empty() && excluded.is_empty() {
@@ -60,11 +65,14 @@ pub(super) fn check_uris(root: &X509Certificate<'_>, signed: &[u8]) -> Result<()
     }
     for uri in Names::of(signed)?.uris {
         let is_allowed = host_of(&uri).is_some_and(|host| {
-            let is_permitted = permitted.is_empty() || permitted.iter().any(|domain| permits(domain, &host));
+            let is_permitted =
+                permitted.is_empty() || permitted.iter().any(|domain| permits(domain, &host));
             is_permitted && !excluded.iter().any(|domain| excludes(domain, &host))
         });
         if !is_allowed {
-            return Err(error(format_args!("its name constraints do not allow {uri:?}")));
+            return Err(error(format_args!(
+                "its name constraints do not allow {uri:?}"
+            )));
         }
     }
     Ok(())
@@ -86,13 +94,19 @@ fn domains(subtrees: Option<&[GeneralSubtree<'_>]>) -> Result<Vec<String>, Error
 fn host_of(uri: &str) -> Option<String> {
     let uri: http::Uri = uri.parse().ok()?;
     let host = uri.host()?;
-    let is_name = !host.ends_with('.') && !host.contains(['%', '[']) && host.parse::<std::net::IpAddr>().is_err();
+    let is_name = !host.ends_with('.')
+        && !host.contains(['%', '['])
+        && host.parse::<std::net::IpAddr>().is_err();
     is_name.then(|| host.to_ascii_lowercase())
 }
 
 /// RFC 5280: `a.b` is that one host, and `.a.b` is every host below it.
 fn permits(domain: &str, host: &str) -> bool {
-    if domain.starts_with('.') { host.ends_with(domain) } else { host == domain }
+    if domain.starts_with('.') {
+        host.ends_with(domain)
+    } else {
+        host == domain
+    }
 }
 
 /// Go reads `a.b` to cover the hosts below it too. Each list takes the reading that admits less.

@@ -14,12 +14,17 @@ const MAX_DOMAIN_BYTES: usize = 255;
 /// The trust domain of a workload's SPIFFE ID, if the ID is well formed.
 pub(super) fn trust_domain(id: &str) -> Option<&str> {
     let (domain, path) = id.strip_prefix("spiffe://")?.split_once('/')?;
-    let is_segment = |segment: &str| !matches!(segment, "" | "." | "..") && segment.bytes().all(is_name_byte);
-    (id.len() <= MAX_ID_BYTES && is_domain(domain) && path.split('/').all(is_segment)).then_some(domain)
+    let is_segment =
+        |segment: &str| !matches!(segment, "" | "." | "..") && segment.bytes().all(is_name_byte);
+    (id.len() <= MAX_ID_BYTES && is_domain(domain) && path.split('/').all(is_segment))
+        .then_some(domain)
 }
 
 fn is_domain(name: &str) -> bool {
-    (1..=MAX_DOMAIN_BYTES).contains(&name.len()) && name.bytes().all(|b| is_name_byte(b) && !b.is_ascii_uppercase())
+    (1..=MAX_DOMAIN_BYTES).contains(&name.len())
+        && name
+            .bytes()
+            .all(|b| is_name_byte(b) && !b.is_ascii_uppercase())
 }
 
 fn is_name_byte(b: u8) -> bool {
@@ -47,16 +52,26 @@ struct Key {
 }
 
 /// The roots of each trust domain. One bad entry invalidates the whole map.
-pub(super) fn parse_bundle_map(text: &str) -> Result<BTreeMap<String, Vec<CertificateDer<'static>>>, String> {
+pub(super) fn parse_bundle_map(
+    text: &str,
+) -> Result<BTreeMap<String, Vec<CertificateDer<'static>>>, String> {
     let map: BundleMap = json::convert(&json::parse(text)?)?;
     let mut domains = BTreeMap::new();
     for (domain, bundle) in map.trust_domains {
         if !is_domain(&domain) {
-            return Err(format!("trust_domains: {domain:?} is not a trust domain name"));
+            return Err(format!(
+                "trust_domains: {domain:?} is not a trust domain name"
+            ));
         }
         // A bundle may also hold keys for JWTs, which are no roots.
-        let keys = bundle.keys.iter().enumerate().filter(|(_, key)| key.r#use == "x509-svid");
-        let roots = keys.map(|(at, key)| root(key).map_err(|e| format!("trust_domains.{domain}.keys[{at}]: {e}")));
+        let keys = bundle
+            .keys
+            .iter()
+            .enumerate()
+            .filter(|(_, key)| key.r#use == "x509-svid");
+        let roots = keys.map(|(at, key)| {
+            root(key).map_err(|e| format!("trust_domains.{domain}.keys[{at}]: {e}"))
+        });
         let roots = roots.collect::<Result<_, _>>()?;
         domains.insert(domain, roots);
     }
@@ -70,6 +85,8 @@ fn root(key: &Key) -> Result<CertificateDer<'static>, String> {
     let [encoded] = &key.x5c[..] else {
         return Err("x5c must hold exactly one certificate".into());
     };
-    let der = base64::prelude::BASE64_STANDARD.decode(encoded).map_err(|e| format!("x5c is not base64: {e}"))?;
+    let der = base64::prelude::BASE64_STANDARD
+        .decode(encoded)
+        .map_err(|e| format!("x5c is not base64: {e}"))?;
     Ok(der.into())
 }

@@ -69,7 +69,11 @@ fn spell_attribute(attribute: &AttributeTypeAndValue<'_>) -> String {
 fn decode(value: &Any<'_>) -> Option<String> {
     let bytes_per_character = match value.tag() {
         Tag::Utf8String => return String::from_utf8(value.data.to_vec()).ok(),
-        Tag::PrintableString | Tag::Ia5String | Tag::NumericString | Tag::T61String | Tag::VisibleString => 1,
+        Tag::PrintableString
+        | Tag::Ia5String
+        | Tag::NumericString
+        | Tag::T61String
+        | Tag::VisibleString => 1,
         Tag::BmpString => 2,
         Tag::UniversalString => 4,
         _ => return None,
@@ -78,7 +82,11 @@ fn decode(value: &Any<'_>) -> Option<String> {
     if !characters.remainder().is_empty() {
         return None;
     }
-    let big_endian = |bytes: &[u8]| bytes.iter().fold(0, |number, &byte| number << 8 | u32::from(byte));
+    let big_endian = |bytes: &[u8]| {
+        bytes
+            .iter()
+            .fold(0, |number, &byte| number << 8 | u32::from(byte))
+    };
     characters.map(big_endian).map(char::from_u32).collect()
 }
 

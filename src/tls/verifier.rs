@@ -75,8 +75,15 @@ impl ClientCertVerifier for ClientVerifier {
         now: UnixTime,
     ) -> Result<ClientCertVerified, rustls::Error> {
         let state = self.roots.state();
-        let roots = state.resource().ok_or_else(|| distrusted(error("the provider has withdrawn its roots")))?;
-        let peer = Presented { leaf, intermediates, role: Role::Client, now };
+        let roots = state
+            .resource()
+            .ok_or_else(|| distrusted(error("the provider has withdrawn its roots")))?;
+        let peer = Presented {
+            leaf,
+            intermediates,
+            role: Role::Client,
+            now,
+        };
         roots.verify(&peer, &self.algorithms)?;
         Ok(ClientCertVerified::assertion())
     }
@@ -93,7 +100,12 @@ impl ServerCertVerifier for ServerVerifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let peer = Presented { leaf, intermediates, role: Role::Server, now };
+        let peer = Presented {
+            leaf,
+            intermediates,
+            role: Role::Server,
+            now,
+        };
         self.roots.verify(&peer, &self.algorithms)?;
         rustls::client::verify_server_name(&ParsedCertificate::try_from(leaf)?, name)?;
         Ok(ServerCertVerified::assertion())

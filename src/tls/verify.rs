@@ -85,19 +85,28 @@ impl RootStore {
         );
         match path {
             Ok(_) => Ok(()),
-            Err(cause) => Err(objection.take().map_or_else(|| from_webpki(cause), distrusted)),
+            Err(cause) => Err(objection
+                .take()
+                .map_or_else(|| from_webpki(cause), distrusted)),
         }
     }
 
     /// webpki tries another path if this one is refused, so an expired root does not hide its renewal.
     fn check_path(&self, path: &VerifiedPath<'_>, peer: &Presented<'_>) -> Result<(), Error> {
-        let intermediates: Vec<_> = path.intermediate_certificates().map(webpki::Cert::der).collect();
+        let intermediates: Vec<_> = path
+            .intermediate_certificates()
+            .map(webpki::Cert::der)
+            .collect();
         for der in &intermediates {
             let intermediate = parse(der)?;
-            check_issuer(&intermediate, peer.role).map_err(|cause| about("intermediate", &intermediate, &cause))?;
+            check_issuer(&intermediate, peer.role)
+                .map_err(|cause| about("intermediate", &intermediate, &cause))?;
         }
         // By address: two roots can have the same name and key, and differ in their dates.
-        let position = self.anchors.iter().position(|anchor| std::ptr::eq(anchor, path.anchor()));
+        let position = self
+            .anchors
+            .iter()
+            .position(|anchor| std::ptr::eq(anchor, path.anchor()));
         let position = position.ok_or_else(|| error("the path ends at an unknown root"))?;
         let root = parse(&self.certificates[position])?;
         check_root(&root, &intermediates, peer).map_err(|cause| about("root", &root, &cause))
@@ -105,12 +114,17 @@ impl RootStore {
 }
 
 fn about(place: &str, certificate: &X509Certificate<'_>, cause: &Error) -> Error {
-    cause.about(format_args!("{place} {:?}", subject::spell(certificate.subject())))
+    cause.about(format_args!(
+        "{place} {:?}",
+        subject::spell(certificate.subject())
+    ))
 }
 
 fn check_leaf(leaf: &X509Certificate<'_>, role: Role) -> Result<(), Error> {
     check_purpose(leaf, role)?;
-    let Some(usage) = leaf.key_usage().map_err(error)? else { return Ok(()) };
+    let Some(usage) = leaf.key_usage().map_err(error)? else {
+        return Ok(());
+    };
     // Many RSA certificates list key encipherment alone, and BoringSSL lets them sign.
     let is_rsa = matches!(leaf.public_key().parsed(), Ok(PublicKey::RSA(_)));
     let may_sign = usage.value.digital_signature() || (is_rsa && usage.value.key_encipherment());
@@ -132,15 +146,29 @@ fn check_root(
     peer: &Presented<'_>,
 ) -> Result<(), Error> {
     check_trusted(root, peer)?;
-    let constraints = root.basic_constraints().map_err(error)?.map(|extension| extension.value);
+    let constraints = root
+        .basic_constraints()
+        .map_err(error)?
+        .map(|extension| extension.value);
     // Version 1 has no extensions with which to say so.
-    let is_authority = root.version() == X509Version::V1 || constraints.is_some_and(|constraints| constraints.ca);
-    require(is_authority, "it is not a certificate authority, so it vouches only for itself")?;
+    let is_authority =
+        root.version() == X509Version::V1 || constraints.is_some_and(|constraints| constraints.ca);
+    require(
+        is_authority,
+        "it is not a certificate authority, so it vouches only for itself",
+    )?;
     check_issuer(root, peer.role)?;
     let longest_path = constraints.and_then(|constraints| constraints.path_len_constraint);
-    let is_short_enough = longest_path.is_none_or(|longest| intermediates.len() <= longest as usize);
-    require(is_short_enough, "its path length allows fewer intermediates than the peer has")?;
-    intermediates.iter().chain([peer.leaf]).try_for_each(|signed| root::check_uris(root, signed))
+    let is_short_enough =
+        longest_path.is_none_or(|longest| intermediates.len() <= longest as usize);
+    require(
+        is_short_enough,
+        "its path length allows fewer intermediates than the peer has",
+    )?;
+    intermediates
+        .iter()
+        .chain([peer.leaf])
+        .try_for_each(|signed| root::check_uris(root, signed))
 }
 
 /// What webpki checks in every certificate but a trusted one.
@@ -148,14 +176,23 @@ fn check_trusted(trusted: &X509Certificate<'_>, peer: &Presented<'_>) -> Result<
     let now = i64::try_from(peer.now.as_secs()).map_err(error)?;
     let validity = trusted.validity();
     if now < validity.not_before.timestamp() {
-        return Err(error(format_args!("it is not valid before {}", validity.not_before)));
+        return Err(error(format_args!(
+            "it is not valid before {}",
+            validity.not_before
+        )));
     }
     if now > validity.not_after.timestamp() {
         return Err(error(format_args!("it expired at {}", validity.not_after)));
     }
-    let mut critical = trusted.extensions().iter().filter(|extension| extension.critical);
+    let mut critical = trusted
+        .extensions()
+        .iter()
+        .filter(|extension| extension.critical);
     match critical.find(|extension| !is_understood(extension.parsed_extension())) {
-        Some(unknown) => Err(error(format_args!("it has the unknown critical extension {}", unknown.oid))),
+        Some(unknown) => Err(error(format_args!(
+            "it has the unknown critical extension {}",
+            unknown.oid
+        ))),
         None => Ok(()),
     }
 }
@@ -179,11 +216,19 @@ fn is_understood(extension: &ParsedExtension<'_>) -> bool {
 
 /// A certificate that lists no purposes is for all of them.
 fn check_purpose(certificate: &X509Certificate<'_>, role: Role) -> Result<(), Error> {
-    let Some(purposes) = certificate.extended_key_usage().map_err(error)? else { return Ok(()) };
+    let Some(purposes) = certificate.extended_key_usage().map_err(error)? else {
+        return Ok(());
+    };
     let purposes = purposes.value;
     match role {
-        Role::Client => require(purposes.any || purposes.client_auth, "its extended key usage lacks clientAuth"),
-        Role::Server => require(purposes.any || purposes.server_auth, "its extended key usage lacks serverAuth"),
+        Role::Client => require(
+            purposes.any || purposes.client_auth,
+            "its extended key usage lacks clientAuth",
+        ),
+        Role::Server => require(
+            purposes.any || purposes.server_auth,
+            "its extended key usage lacks serverAuth",
+        ),
     }
 }
 

@@ -11,7 +11,8 @@ use super::near_miss::{NearMiss, near_misses};
 use crate::chain::eliminate;
 use crate::peer::{Addresses, ClientCertificate, Hello, Peer, Principal};
 use crate::policy::{
-    self, Caller, Head, HttpSettings, Observer, Policy, Protocol, Rejection, Route, RouteSource, VirtualHost,
+    self, Caller, Head, HttpSettings, Observer, Policy, Protocol, Rejection, Route, RouteSource,
+    VirtualHost,
 };
 use crate::{Error, ErrorKind, FilterChain, Listener, RouteConfiguration};
 
@@ -120,37 +121,75 @@ impl Explanation {
 
 /// Explains a call to a server that takes its TLS settings from `listener`, with plaintext as the fallback.
 pub fn explain(listener: &Listener, routes: &[RouteConfiguration], probe: &Probe) -> Explanation {
-    let addresses = Addresses { local: probe.to, remote: probe.from };
+    let addresses = Addresses {
+        local: probe.to,
+        remote: probe.from,
+    };
     let inspects = listener.parts.inspection.is_some();
     let speaks_tls = probe.principal.is_some() || probe.sni.is_some() || !probe.alpn.is_empty();
-    let protocols = if probe.alpn.is_empty() { vec!["h2".to_owned()] } else { probe.alpn.clone() };
+    let protocols = if probe.alpn.is_empty() {
+        vec!["h2".to_owned()]
+    } else {
+        probe.alpn.clone()
+    };
     let offers_h2 = protocols.iter().any(|protocol| protocol == "h2");
-    let hello = (inspects && speaks_tls)
-        .then(|| Hello { server_name: probe.sni.as_deref().map(str::to_ascii_lowercase), protocols });
+    let hello = (inspects && speaks_tls).then(|| Hello {
+        server_name: probe.sni.as_deref().map(str::to_ascii_lowercase),
+        protocols,
+    });
 
     let winner = listener.pick(&addresses, hello.as_ref());
     let mut result = Explanation::closed(String::new());
     let lost_at = eliminate(&listener.parts.matchers, &addresses, hello.as_ref());
-    result.chains.extend(listener.chains().enumerate().map(|(index, chain)| ChainOutcome {
-        field: if index < lost_at.len() { format!("filter_chains[{index}]") } else { "default_filter_chain".into() },
-        name: chain.name().into(),
-        wins: winner.is_ok_and(|winner| std::ptr::eq(winner, chain)),
-        lost_at: lost_at.get(index).copied().flatten().map(|step| step.to_string()),
-    }));
+    result
+        .chains
+        .extend(listener.chains().enumerate().map(|(index, chain)| {
+            ChainOutcome {
+                field: if index < lost_at.len() {
+                    format!("filter_chains[{index}]")
+                } else {
+                    "default_filter_chain".into()
+                },
+                name: chain.name().into(),
+                wins: winner.is_ok_and(|winner| std::ptr::eq(winner, chain)),
+                lost_at: lost_at
+                    .get(index)
+                    .copied()
+                    .flatten()
+                    .map(|step| step.to_string()),
+            }
+        }));
     let chain = match winner {
         Ok(chain) => chain,
-        Err(miss) => return Explanation { reason: miss.to_string(), ..result },
+        Err(miss) => {
+            return Explanation {
+                reason: miss.to_string(),
+                ..result
+            };
+        }
     };
     result.chain = Some(chain.name().into());
 
     // A client that was not described uses TLS if the chain does, unless that is how the chain was chosen.
-    let principal = match handshake(chain, speaks_tls || (chain.has_tls() && !inspects), offers_h2, probe) {
+    let principal = match handshake(
+        chain,
+        speaks_tls || (chain.has_tls() && !inspects),
+        offers_h2,
+        probe,
+    ) {
         Ok(principal) => principal,
-        Err(reason) => return Explanation { reason: reason.into(), ..result },
+        Err(reason) => {
+            return Explanation {
+                reason: reason.into(),
+                ..result
+            };
+        }
     };
     let caller = Caller::new(Peer {
         addresses,
-        server_name: hello.and_then(|hello| hello.server_name).unwrap_or_default(),
+        server_name: hello
+            .and_then(|hello| hello.server_name)
+            .unwrap_or_default(),
         principal,
     });
     let policy = policy(&chain.http, routes);
@@ -158,11 +197,19 @@ pub fn explain(listener: &Listener, routes: &[RouteConfiguration], probe: &Probe
     parts.method = Method::POST;
     parts.uri = probe.uri.clone();
     parts.headers = probe.headers.clone();
-    let head = Head { protocol: Protocol::of(&parts.headers), parts: &mut parts, seed: 0 };
+    let head = Head {
+        protocol: Protocol::of(&parts.headers),
+        parts: &mut parts,
+        seed: 0,
+    };
     let decision = match head.settle(&policy.settings.head, &caller) {
         Ok(request) => policy.decide(&request, &caller, &mut result),
         Err(rejection) => {
-            return Explanation { verdict: Verdict::Refused, reason: rejection.describe().into(), ..result };
+            return Explanation {
+                verdict: Verdict::Refused,
+                reason: rejection.describe().into(),
+                ..result
+            };
         }
     };
     (result.verdict, result.reason) = match (decision, &policy.table) {
@@ -189,8 +236,15 @@ fn handshake(
     };
     match probe.principal.clone().filter(|_| tls.roots.is_some()) {
         Some(name) => {
-            let certificate = ClientCertificate { uris: vec![name.clone()], ..ClientCertificate::default() };
-            Ok(Some(Principal { names: vec![name], spiffe_id: None, certificate: Some(certificate.into()) }))
+            let certificate = ClientCertificate {
+                uris: vec![name.clone()],
+                ..ClientCertificate::default()
+            };
+            Ok(Some(Principal {
+                names: vec![name],
+                spiffe_id: None,
+                certificate: Some(certificate.into()),
+            }))
         }
         None if tls.requires_client_certificate => {
             Err("the chain requires a client certificate, and no principal is given")
@@ -203,8 +257,15 @@ pub(super) fn policy(settings: &Arc<HttpSettings>, routes: &[RouteConfiguration]
     let table = match &settings.routes {
         RouteSource::Inline(table) => Ok(table.clone()),
         RouteSource::Rds(name) => {
-            let found = routes.iter().find(|routes| canonical_name(routes.name()) == canonical_name(name));
-            let missing = || Error::new(ErrorKind::NotFound, format!("no valid route configuration {name:?} is given"));
+            let found = routes
+                .iter()
+                .find(|routes| canonical_name(routes.name()) == canonical_name(name));
+            let missing = || {
+                Error::new(
+                    ErrorKind::NotFound,
+                    format!("no valid route configuration {name:?} is given"),
+                )
+            };
             found.map(|routes| routes.table.clone()).ok_or_else(missing)
         }
     };
@@ -213,20 +274,35 @@ pub(super) fn policy(settings: &Arc<HttpSettings>, routes: &[RouteConfiguration]
 
 impl Observer for Explanation {
     fn host(&mut self, host: &VirtualHost) {
-        self.virtual_host = Some(if host.name.is_empty() { host.domains.join(", ") } else { host.name.clone() });
-        self.is_random =
-            host.routes.iter().any(|route| route.fraction.is_some_and(|share| (1..1_000_000).contains(&share)));
+        self.virtual_host = Some(if host.name.is_empty() {
+            host.domains.join(", ")
+        } else {
+            host.name.clone()
+        });
+        self.is_random = host.routes.iter().any(|route| {
+            route
+                .fraction
+                .is_some_and(|share| (1..1_000_000).contains(&share))
+        });
     }
 
     fn route(&mut self, index: usize, route: &Route) {
-        self.route = Some(if route.name.is_empty() { format!("#{index}") } else { route.name.clone() });
+        self.route = Some(if route.name.is_empty() {
+            format!("#{index}")
+        } else {
+            route.name.clone()
+        });
     }
 
     fn verdict(&mut self, verdict: policy::Verdict<'_>) {
         self.policy = verdict.matched.map(|name| name.to_string());
         self.filters.push(FilterOutcome {
             filter: verdict.filter.to_string(),
-            action: if verdict.rules.allows_on_match { "ALLOW" } else { "DENY" },
+            action: if verdict.rules.allows_on_match {
+                "ALLOW"
+            } else {
+                "DENY"
+            },
             policy: self.policy.clone(),
             allowed: verdict.allowed,
             near_misses: near_misses(&verdict),

@@ -14,7 +14,9 @@ use crate::bootstrap::{Host, Target};
 pub use crate::client::file::find::{Found, RecordedNack};
 use crate::limits::Limits;
 use crate::resource::pb;
-use crate::{Bootstrap, Error, ErrorKind, Limit, Listener, Resource, RouteConfiguration, Validator};
+use crate::{
+    Bootstrap, Error, ErrorKind, Limit, Listener, Resource, RouteConfiguration, Validator,
+};
 
 /// A resource that would be accepted.
 #[derive(Debug)]
@@ -59,9 +61,14 @@ pub fn address_of(listener: &Listener) -> Option<SocketAddr> {
 
 /// Why RPCs would fail for want of routes, given these route configurations.
 pub fn route_problems(listener: &Listener, routes: &[RouteConfiguration]) -> Vec<String> {
-    let policies = listener.parts.distinct_http.iter().map(|settings| explain::policy(settings, routes));
-    let problems: std::collections::BTreeSet<_> =
-        policies.filter_map(|policy| Some(policy.table.err()?.to_string())).collect();
+    let policies = listener
+        .parts
+        .distinct_http
+        .iter()
+        .map(|settings| explain::policy(settings, routes));
+    let problems: std::collections::BTreeSet<_> = policies
+        .filter_map(|policy| Some(policy.table.err()?.to_string()))
+        .collect();
     problems.into_iter().collect()
 }
 

@@ -26,7 +26,10 @@ pub(super) fn near_misses(verdict: &Verdict<'_>) -> Vec<NearMiss> {
     for policy in &verdict.rules.policies {
         let mut failed = failures(&policy.permissions, verdict);
         failed.extend(failures(&policy.principals, verdict));
-        misses.push(NearMiss { policy: policy.name.to_string(), failed });
+        misses.push(NearMiss {
+            policy: policy.name.to_string(),
+            failed,
+        });
     }
     misses.sort_by_key(|miss| miss.failed.len());
     misses.truncate(MAX_NEAR_MISSES);
@@ -38,9 +41,15 @@ fn failures(rule: &Rule, verdict: &Verdict<'_>) -> Vec<String> {
         return Vec::new();
     }
     match rule {
-        Rule::All(rules) => rules.iter().flat_map(|rule| failures(rule, verdict)).collect(),
+        Rule::All(rules) => rules
+            .iter()
+            .flat_map(|rule| failures(rule, verdict))
+            .collect(),
         Rule::Any(rules) if !rules.is_empty() => {
-            let alternatives: Vec<_> = rules.iter().map(|rule| failures(rule, verdict).join(" and ")).collect();
+            let alternatives: Vec<_> = rules
+                .iter()
+                .map(|rule| failures(rule, verdict).join(" and "))
+                .collect();
             vec![alternatives.join(" or ")]
         }
         rule => vec![describe(rule)],
@@ -58,7 +67,9 @@ fn describe(rule: &Rule) -> String {
         Rule::Header(matcher) => describe_header(matcher),
         Rule::Path(matcher) => format!("path {}", describe_text(matcher)),
         Rule::LocalIp(range) => format!("destination in {range}"),
-        Rule::LocalPort(range) if range.end - range.start == 1 => format!("destination port is {}", range.start),
+        Rule::LocalPort(range) if range.end - range.start == 1 => {
+            format!("destination port is {}", range.start)
+        }
         Rule::LocalPort(range) => format!("destination port in {range:?}"),
         Rule::RemoteIp(range) => format!("source in {range}"),
         Rule::ServerName(matcher) => format!("server name {}", describe_text(matcher)),
@@ -90,7 +101,11 @@ fn describe_header(matcher: &HeaderMatcher) -> String {
 fn describe_text(matcher: &StringMatcher) -> String {
     let (place, text, ignore_case) = match matcher {
         StringMatcher::Regex(regex) => return format!("matches {:?}", regex.source()),
-        StringMatcher::Text { place, text, ignore_case } => (place, text, ignore_case),
+        StringMatcher::Text {
+            place,
+            text,
+            ignore_case,
+        } => (place, text, ignore_case),
     };
     let verb = match place {
         Place::Whole => "is",

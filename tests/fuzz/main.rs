@@ -8,7 +8,11 @@ mod targets;
 
 static TARGET: LazyLock<targets::Target> = LazyLock::new(|| {
     let name = std::env::var("FUZZ_TARGET").unwrap_or_default();
-    targets::ALL.iter().find(|target| target.0 == name).expect("FUZZ_TARGET names no target").1
+    targets::ALL
+        .iter()
+        .find(|target| target.0 == name)
+        .expect("FUZZ_TARGET names no target")
+        .1
 });
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

@@ -31,8 +31,13 @@ async fn chain_tls_works_with_ring_by_default_and_when_it_is_given() {
     let config = config.with_safe_default_protocol_versions().unwrap();
     let config = Arc::new(config.with_root_certificates(roots).with_no_client_auth());
 
-    for validator in [Validator::builder(), Validator::builder().crypto_provider(ring)] {
-        let validator = validator.certificate_provider("default", Fixed(identity.clone())).build();
+    for validator in [
+        Validator::builder(),
+        Validator::builder().crypto_provider(ring),
+    ] {
+        let validator = validator
+            .certificate_provider("default", Fixed(identity.clone()))
+            .build();
         let resource = validator.listener(&tls_listener().encode_to_vec()).unwrap();
         let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let builder = XdsListener::builder().credentials(Credentials::xds_only());
@@ -79,25 +84,45 @@ impl XdsClient for Fixed<Listener> {
 }
 
 fn any(name: &str, message: impl Message) -> Any {
-    Any { type_url: format!("type.googleapis.com/envoy.extensions.{name}"), value: message.encode_to_vec() }
+    Any {
+        type_url: format!("type.googleapis.com/envoy.extensions.{name}"),
+        value: message.encode_to_vec(),
+    }
 }
 
 /// Built by hand, since the `testing` feature brings aws-lc.
 fn tls_listener() -> listener::Listener {
     let router = hcm::HttpFilter {
         name: "router".into(),
-        config_type: Some(hcm::http_filter::ConfigType::TypedConfig(any("filters.http.router.v3.Router", ()))),
+        config_type: Some(hcm::http_filter::ConfigType::TypedConfig(any(
+            "filters.http.router.v3.Router",
+            (),
+        ))),
         ..Default::default()
     };
     let manager = hcm::HttpConnectionManager {
-        route_specifier: Some(hcm::http_connection_manager::RouteSpecifier::RouteConfig(Default::default())),
+        route_specifier: Some(hcm::http_connection_manager::RouteSpecifier::RouteConfig(
+            Default::default(),
+        )),
         http_filters: vec![router],
         ..Default::default()
     };
-    let manager = any("filters.network.http_connection_manager.v3.HttpConnectionManager", manager);
-    let instance = tls::CertificateProviderPluginInstance { instance_name: "default".into(), ..Default::default() };
-    let common = tls::CommonTlsContext { tls_certificate_provider_instance: Some(instance), ..Default::default() };
-    let context = tls::DownstreamTlsContext { common_tls_context: Some(common), ..Default::default() };
+    let manager = any(
+        "filters.network.http_connection_manager.v3.HttpConnectionManager",
+        manager,
+    );
+    let instance = tls::CertificateProviderPluginInstance {
+        instance_name: "default".into(),
+        ..Default::default()
+    };
+    let common = tls::CommonTlsContext {
+        tls_certificate_provider_instance: Some(instance),
+        ..Default::default()
+    };
+    let context = tls::DownstreamTlsContext {
+        common_tls_context: Some(common),
+        ..Default::default()
+    };
     let context = any("transport_sockets.tls.v3.DownstreamTlsContext", context);
     let chain = listener::FilterChain {
         filters: vec![listener::Filter {
@@ -117,7 +142,9 @@ fn tls_listener() -> listener::Listener {
     };
     listener::Listener {
         name: "tls".into(),
-        address: Some(core::Address { address: Some(core::address::Address::SocketAddress(socket)) }),
+        address: Some(core::Address {
+            address: Some(core::address::Address::SocketAddress(socket)),
+        }),
         filter_chains: vec![chain],
         ..Default::default()
     }

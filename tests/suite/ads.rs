@@ -14,43 +14,80 @@ use crate::support::json::{bootstrap, with};
 use crate::support::*;
 
 pub(crate) fn builder(bootstrap: &Value) -> AdsClientBuilder {
-    AdsClient::builder(Bootstrap::from_json(&bootstrap.to_string()).unwrap()).keep_deleted_resources(false)
+    AdsClient::builder(Bootstrap::from_json(&bootstrap.to_string()).unwrap())
+        .keep_deleted_resources(false)
 }
 
 fn client_of(server: Value) -> AdsClient {
-    builder(&bootstrap("", json!({"xds_servers": [server]}))).build().unwrap()
+    builder(&bootstrap("", json!({"xds_servers": [server]})))
+        .build()
+        .unwrap()
 }
 
 pub(crate) async fn push(plane: &ControlPlane, handle: &ListenerHandle, chain: &str) {
-    handle.active(&plane.set(ListenerSpec::new(handle.status().address()).chain(ChainSpec::new(chain)))).await.unwrap();
+    handle
+        .active(
+            &plane.set(ListenerSpec::new(handle.status().address()).chain(ChainSpec::new(chain))),
+        )
+        .await
+        .unwrap();
 }
 
 #[tokio::test]
 async fn listeners_and_the_applications_own_watches_share_one_stream() {
     const CLUSTER: &str = "type.googleapis.com/envoy.config.cluster.v3.Cluster";
     let folder = tempfile::tempdir().unwrap();
-    let plane = ControlPlane::start_unix(folder.path().join("XDS")).await.unwrap();
-    let check = |bytes: &[u8]| if bytes.len() > 3 { Err("too long for us".into()) } else { Ok(()) };
-    let client = builder(&bootstrap(&format!("unix:///{}/XDS", folder.path().display()), json!({})));
-    let client = client.validator(Validator::builder().check_type(CLUSTER, check)).build().unwrap();
-    let servers = [serve(client.clone(), "127.0.0.1:0"), serve(client.clone(), "127.0.0.2:0")];
+    let plane = ControlPlane::start_unix(folder.path().join("XDS"))
+        .await
+        .unwrap();
+    let check = |bytes: &[u8]| {
+        if bytes.len() > 3 {
+            Err("too long for us".into())
+        } else {
+            Ok(())
+        }
+    };
+    let client = builder(&bootstrap(
+        &format!("unix:///{}/XDS", folder.path().display()),
+        json!({}),
+    ));
+    let client = client
+        .validator(Validator::builder().check_type(CLUSTER, check))
+        .build()
+        .unwrap();
+    let servers = [
+        serve(client.clone(), "127.0.0.1:0"),
+        serve(client.clone(), "127.0.0.2:0"),
+    ];
     for (address, handle) in &servers {
         push(&plane, handle, &address.to_string()).await;
         assert_eq!(Dial::to(*address).chain().await, Some(address.to_string()));
     }
 
-    let (mut watch, cluster) =
-        (client.watch_resource(CLUSTER, "c"), Resource::new(CLUSTER, "c", String::from("c").encode_to_vec()));
+    let (mut watch, cluster) = (
+        client.watch_resource(CLUSTER, "c"),
+        Resource::new(CLUSTER, "c", String::from("c").encode_to_vec()),
+    );
     assert_eq!(plane.reply(&plane.set(cluster.clone())).await, Ok(()));
     assert_eq!(watch.next().await.unwrap().resource(), Some(&cluster));
     let longer = Resource::new(CLUSTER, "c", [cluster.bytes(), &[0x10, 1]].concat());
-    assert_has(plane.reply(&plane.set(longer)).await.unwrap_err(), &["\"c\": too long for us"]);
+    assert_has(
+        plane.reply(&plane.set(longer)).await.unwrap_err(),
+        &["\"c\": too long for us"],
+    );
     plane.remove(cluster);
     while !matches!(watch.next().await, Some(WatchState::Failed(_))) {}
     drop(watch);
-    plane.wait_for_request(|request| request.type_url == CLUSTER && request.names.is_empty()).await;
+    plane
+        .wait_for_request(|request| request.type_url == CLUSTER && request.names.is_empty())
+        .await;
     assert_eq!(plane.streams_opened(), 1);
-    assert!(plane.requests().iter().all(|request| request.node_id.as_deref() == Some("test-node")));
+    assert!(
+        plane
+            .requests()
+            .iter()
+            .all(|request| request.node_id.as_deref() == Some("test-node"))
+    );
 }
 
 #[test]
@@ -58,8 +95,8 @@ fn shared_client_outlives_the_runtime_that_first_used_it() {
     let [first, second] = [(); 2].map(|()| tokio::runtime::Runtime::new().unwrap());
     let plane = second.block_on(ControlPlane::start()).unwrap();
     let client = plane.client();
-    let [_, (_, handle)] =
-        [&first, &second].map(|runtime| runtime.block_on(async { serve(client.clone(), "127.0.0.1:0") }));
+    let [_, (_, handle)] = [&first, &second]
+        .map(|runtime| runtime.block_on(async { serve(client.clone(), "127.0.0.1:0") }));
     second.block_on(push(&plane, &handle, "a"));
     drop(first);
     second.block_on(push(&plane, &handle, "b"));
@@ -68,12 +105,19 @@ fn shared_client_outlives_the_runtime_that_first_used_it() {
 
 #[tokio::test]
 async fn outage_and_nack_leave_the_last_good_listener_and_deletion_obeys_the_bootstrap() {
-    for (features, stays) in [(json!([]), false), (json!(["ignore_resource_deletion"]), true)] {
+    for (features, stays) in [
+        (json!([]), false),
+        (json!(["ignore_resource_deletion"]), true),
+    ] {
         let plane = ControlPlane::start().await.unwrap();
         let server = json!({"server_uri": plane.server_uri(), "channel_creds": [{"type": "insecure"}], "server_features": features});
         let (address, handle) = serve(client_of(server), "127.0.0.1:0");
-        let ambient =
-            async |kind| handle.wait_for(|status| status.ambient_error().map(Error::kind) == kind).await.unwrap();
+        let ambient = async |kind| {
+            handle
+                .wait_for(|status| status.ambient_error().map(Error::kind) == kind)
+                .await
+                .unwrap()
+        };
         push(&plane, &handle, "good").await;
         let mut client = Dial::to(address).connect().await.unwrap();
         plane.set_down(true);
@@ -81,12 +125,21 @@ async fn outage_and_nack_leave_the_last_good_listener_and_deletion_obeys_the_boo
         plane.set_down(false);
         ambient(None).await;
         let no_routes = json::listener(address, json!([json::chain(json!({"routeConfig": null}))]));
-        assert_has(plane.reply(&plane.set(json::resource(&no_routes))).await.unwrap_err(), &["route_config and rds"]);
+        assert_has(
+            plane
+                .reply(&plane.set(json::resource(&no_routes)))
+                .await
+                .unwrap_err(),
+            &["route_config and rds"],
+        );
         push(&plane, &handle, "good").await;
         assert!(client.is_undisturbed().await);
 
         plane.remove(ListenerSpec::new(address));
-        handle.wait_for(|status| status.cause().or(status.ambient_error()).is_some()).await.unwrap();
+        handle
+            .wait_for(|status| status.cause().or(status.ambient_error()).is_some())
+            .await
+            .unwrap();
         assert_eq!(Dial::to(address).chain().await.is_some(), stays);
     }
 }
@@ -98,10 +151,21 @@ async fn control_plane_that_resends_a_bad_resource_causes_no_busy_loop_and_no_fl
     let (address, handle) = serve(plane.client(), "127.0.0.1:0");
     let began = Instant::now();
     plane.set(ListenerSpec::new(address));
-    until(async || plane.requests().iter().filter(|request| request.error.is_some()).count() >= 5).await;
+    until(async || {
+        plane
+            .requests()
+            .iter()
+            .filter(|request| request.error.is_some())
+            .count()
+            >= 5
+    })
+    .await;
     assert!(began.elapsed().as_millis() >= 50 + 100 + 200 + 400);
     push(&plane, &handle, "fixed").await;
-    assert_eq!((logs.count("rejected an update"), logs.count("not serving")), (1, 1));
+    assert_eq!(
+        (logs.count("rejected an update"), logs.count("not serving")),
+        (1, 1)
+    );
 }
 
 #[tokio::test]
@@ -111,7 +175,9 @@ async fn control_plane_that_keeps_closing_the_stream_causes_backoff() {
     push(&plane, &handle, "a").await;
     let began = Instant::now();
     for stream in 1..=5 {
-        plane.wait_for_request(|request| request.stream == stream && !request.answers.is_empty()).await;
+        plane
+            .wait_for_request(|request| request.stream == stream && !request.answers.is_empty())
+            .await;
         plane.end_streams();
     }
     assert!(began.elapsed().as_millis() >= 50 + 100 + 200 + 400);
@@ -127,20 +193,36 @@ async fn control_plane_that_never_answers_is_named_with_the_resource_and_the_nod
     assert_eq!(cause.kind(), ErrorKind::NotFound);
     assert_has(
         cause,
-        &[&format!("listening_address={address}"), "\"test-node\"", plane.server_uri(), "within 15s; check"],
+        &[
+            &format!("listening_address={address}"),
+            "\"test-node\"",
+            plane.server_uri(),
+            "within 15s; check",
+        ],
     );
 }
 
 fn jwt(subject: &str) -> String {
     let claims = json!({"sub": subject, "exp": 4_000_000_000u64}).to_string();
-    format!("e30.{}.c2ln", base64::prelude::BASE64_URL_SAFE_NO_PAD.encode(claims))
+    format!(
+        "e30.{}.c2ln",
+        base64::prelude::BASE64_URL_SAFE_NO_PAD.encode(claims)
+    )
 }
 
 #[tokio::test]
 async fn mtls_files_and_the_token_file_are_read_again() {
-    let (logs, folder, authority) = (Logs::everything(), tempfile::tempdir().unwrap(), Authority::new());
-    let plane =
-        ControlPlane::start_tls(server_config(&authority.issue(&["127.0.0.1"]), Some(authority.pem()))).await.unwrap();
+    let (logs, folder, authority) = (
+        Logs::everything(),
+        tempfile::tempdir().unwrap(),
+        Authority::new(),
+    );
+    let plane = ControlPlane::start_tls(server_config(
+        &authority.issue(&["127.0.0.1"]),
+        Some(authority.pem()),
+    ))
+    .await
+    .unwrap();
     let files = write_certificate(&folder, &authority.issue_expired(&[]));
     let token_file = write(&folder, "token", "not-a-jwt-secret");
     let (_, handle) = serve(
@@ -151,14 +233,22 @@ async fn mtls_files_and_the_token_file_are_read_again() {
         })),
         "127.0.0.1:0",
     );
-    assert_has(not_serving(&handle).await, &["UNAUTHENTICATED", &token_file]);
+    assert_has(
+        not_serving(&handle).await,
+        &["UNAUTHENTICATED", &token_file],
+    );
     write(&folder, "token", jwt("first") + "\r\n");
     logs.wait_for("CertificateExpired").await;
     write_certificate(&folder, &authority.issue(&[]));
     push(&plane, &handle, "a").await;
 
-    let token_on =
-        async |stream| plane.wait_for_request(|request| request.stream == stream).await.authorization.unwrap();
+    let token_on = async |stream| {
+        plane
+            .wait_for_request(|request| request.stream == stream)
+            .await
+            .authorization
+            .unwrap()
+    };
     assert_eq!(token_on(1).await, format!("Bearer {}", jwt("first")));
     write(&folder, "token", jwt("second"));
     plane.end_streams();
@@ -183,13 +273,21 @@ async fn token_goes_neither_over_plaintext_nor_to_a_control_plane_with_another_n
     );
     assert_eq!(plain.wait_for_request(|_| true).await.authorization, None);
 
-    let impostor = ControlPlane::start_tls(server_config(&authority.issue(&["elsewhere"]), None)).await.unwrap();
+    let impostor = ControlPlane::start_tls(server_config(&authority.issue(&["elsewhere"]), None))
+        .await
+        .unwrap();
     let tls = json!([{"type": "tls", "config": {"ca_certificate_file": write(&folder, "ca", authority.pem())}}]);
     let (_, handle) = serve(
-        client_of(with(call_creds, json!({"server_uri": impostor.server_uri(), "channel_creds": tls}))),
+        client_of(with(
+            call_creds,
+            json!({"server_uri": impostor.server_uri(), "channel_creds": tls}),
+        )),
         "127.0.0.1:0",
     );
-    assert_has(not_serving(&handle).await, &["TLS handshake", "not valid for name"]);
+    assert_has(
+        not_serving(&handle).await,
+        &["TLS handshake", "not valid for name"],
+    );
     assert_eq!(impostor.streams_opened(), 0);
 }
 
@@ -197,22 +295,41 @@ async fn token_goes_neither_over_plaintext_nor_to_a_control_plane_with_another_n
 #[tokio::test]
 async fn system_roots_serve_tls_with_no_files_and_google_default() {
     let folder = tempfile::tempdir().unwrap();
-    let None = in_child(&format!("export SSL_CERT_FILE={0}/roots SSL_CERT_DIR={0}", folder.path().display())) else {
+    let None = in_child(&format!(
+        "export SSL_CERT_FILE={0}/roots SSL_CERT_DIR={0}",
+        folder.path().display()
+    )) else {
         return;
     };
     let authority = Authority::new();
     std::fs::write(std::env::var("SSL_CERT_FILE").unwrap(), authority.pem()).unwrap();
-    let plane = ControlPlane::start_tls(server_config(&authority.issue(&["127.0.0.1"]), None)).await.unwrap();
+    let plane = ControlPlane::start_tls(server_config(&authority.issue(&["127.0.0.1"]), None))
+        .await
+        .unwrap();
     let with_credentials = |kind| {
-        bootstrap("", json!({"xds_servers": [{"server_uri": plane.server_uri(), "channel_creds": [{"type": kind}]}]}))
+        bootstrap(
+            "",
+            json!({"xds_servers": [{"server_uri": plane.server_uri(), "channel_creds": [{"type": kind}]}]}),
+        )
     };
-    let (address, handle) = serve(builder(&with_credentials("tls")).build().unwrap(), "127.0.0.1:0");
+    let (address, handle) = serve(
+        builder(&with_credentials("tls")).build().unwrap(),
+        "127.0.0.1:0",
+    );
     push(&plane, &handle, "a").await;
     assert_eq!(Dial::to(address).code(&Call::unary()).await, Some(Code::Ok));
     #[cfg(feature = "google-default")]
     {
-        let client = builder(&with_credentials("google_default")).google_token_source(|| async { Ok("access".into()) });
+        let client = builder(&with_credentials("google_default"))
+            .google_token_source(|| async { Ok("access".into()) });
         serve(client.build().unwrap(), "127.0.0.1:0");
-        assert_eq!(plane.wait_for_request(|request| request.stream == 2).await.authorization.unwrap(), "Bearer access");
+        assert_eq!(
+            plane
+                .wait_for_request(|request| request.stream == 2)
+                .await
+                .authorization
+                .unwrap(),
+            "Bearer access"
+        );
     }
 }

@@ -21,16 +21,25 @@ fn errors_name_the_field_and_the_cause() {
     let files = |config| json!({"certificate_providers": {"p": file_watcher(config)}});
     let every = |interval| files(json!({"ca_certificate_file": "a", "refresh_interval": interval}));
     for (fields, expected) in [
-        (json!({"xds_servers": []}), "xds_servers: it is missing or empty"),
+        (
+            json!({"xds_servers": []}),
+            "xds_servers: it is missing or empty",
+        ),
         (json!({"xds_servers": {}}), "xds_servers: it must be a list"),
-        (json!({"xdsServers": []}), "xds_servers: it is also given as xdsServers"),
+        (
+            json!({"xdsServers": []}),
+            "xds_servers: it is also given as xdsServers",
+        ),
         (uri(""), "xds_servers[0].server_uri: it is missing"),
         (uri("http://host:1"), "is not a supported gRPC target"),
         (uri("https://host"), "is not a supported gRPC target"),
         (uri("host:99999"), "has no valid port"),
         (uri("a b:1"), "has no valid host"),
         (uri("unix://relative"), "has no socket path"),
-        (of_server(json!({"channel_creds": null})), "xds_servers[0].channel_creds: it is missing"),
+        (
+            of_server(json!({"channel_creds": null})),
+            "xds_servers[0].channel_creds: it is missing",
+        ),
         (
             of_server(
                 json!({"channel_creds": [{"type": "tls", "config": {"certificate_file": "a"}}, {"type": "insecure"}]}),
@@ -42,16 +51,28 @@ fn errors_name_the_field_and_the_cause() {
             "call_creds[0].config.jwt_token_file: it is missing",
         ),
         (json!({"node": {"id": 7}}), "node.id: it must be a string"),
-        (json!({"node": {"metadata": []}}), "node.metadata: it must be an object"),
-        (files(json!({})), "certificate_providers[\"p\"].config: it names no file"),
-        (every(json!("10m")), "refresh_interval: it must be a positive number of seconds"),
+        (
+            json!({"node": {"metadata": []}}),
+            "node.metadata: it must be an object",
+        ),
+        (
+            files(json!({})),
+            "certificate_providers[\"p\"].config: it names no file",
+        ),
+        (
+            every(json!("10m")),
+            "refresh_interval: it must be a positive number of seconds",
+        ),
         (every(json!("0s")), "refresh_interval: "),
         (every(json!(60)), "refresh_interval: "),
         (
             json!({"authorities": {"a": {"client_listener_resource_name_template": "xdstp://b/%s"}}}),
             "must start with xdstp://a/",
         ),
-        (json!({"server_listener_resource_name_template": "xdstp://a/t/%s"}), "\"a\" is not listed in authorities"),
+        (
+            json!({"server_listener_resource_name_template": "xdstp://a/t/%s"}),
+            "\"a\" is not listed in authorities",
+        ),
     ] {
         assert_has(load(fields).expect_err(expected), &[expected]);
     }
@@ -75,70 +96,135 @@ fn every_form_of_target_and_unknown_things_load() {
         "unix:///a",
         "unix:////a",
     ] {
-        let server = of_server(json!({"server_uri": uri, "server_features": [1, {}, "new"], "new": 1}));
-        assert!(load(with(server, json!({"certificate_providers": {"p": {"plugin_name": "new"}}}))).is_ok(), "{uri}");
+        let server =
+            of_server(json!({"server_uri": uri, "server_features": [1, {}, "new"], "new": 1}));
+        assert!(
+            load(with(
+                server,
+                json!({"certificate_providers": {"p": {"plugin_name": "new"}}})
+            ))
+            .is_ok(),
+            "{uri}"
+        );
     }
 }
 
 #[test]
 fn bootstrap_as_people_save_it_is_the_same_bootstrap() {
-    let (folder, clean) =
-        (tempfile::tempdir().unwrap(), Bootstrap::from_file("tests/fixtures/bootstrap/fallback.json").unwrap());
-    let text = format!("{:#}", with(fixture("bootstrap/fallback.json"), json!({"authorities": null})));
+    let (folder, clean) = (
+        tempfile::tempdir().unwrap(),
+        Bootstrap::from_file("tests/fixtures/bootstrap/fallback.json").unwrap(),
+    );
+    let text = format!(
+        "{:#}",
+        with(
+            fixture("bootstrap/fallback.json"),
+            json!({"authorities": null})
+        )
+    );
     let camel = [
         ("xds_servers", "xdsServers"),
         ("server_uri", "serverUri"),
         ("sub_zone", "subZone"),
         ("ca_certificate_file", "caCertificateFile"),
     ];
-    let camel = camel.iter().fold(text.clone(), |text, (snake, camel)| text.replace(snake, camel));
+    let camel = camel.iter().fold(text.clone(), |text, (snake, camel)| {
+        text.replace(snake, camel)
+    });
     for saved in as_people_save(&text).into_iter().chain([camel.into()]) {
-        assert_eq!(Bootstrap::from_file(write(&folder, "b.json", saved)).unwrap(), clean);
+        assert_eq!(
+            Bootstrap::from_file(write(&folder, "b.json", saved)).unwrap(),
+            clean
+        );
     }
     let unmarked: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
     for saved in [unmarked, b"{\"node\": {\"id\": \"caf\xe9\"}}".into()] {
-        assert_has(Bootstrap::from_file(write(&folder, "b.json", saved)).unwrap_err(), &["b.json", "save it as UTF-8"]);
+        assert_has(
+            Bootstrap::from_file(write(&folder, "b.json", saved)).unwrap_err(),
+            &["b.json", "save it as UTF-8"],
+        );
     }
 }
 
 #[tokio::test]
-async fn template_is_needed_at_the_start_unless_code_names_the_listener_and_providers_only_for_tls() {
+async fn template_is_needed_at_the_start_unless_code_names_the_listener_and_providers_only_for_tls()
+{
     let plane = ControlPlane::start().await.unwrap();
-    let client =
-        || crate::ads::builder(&bootstrap(plane.server_uri(), json!({"server_listener_resource_name_template": null})));
+    let client = || {
+        crate::ads::builder(&bootstrap(
+            plane.server_uri(),
+            json!({"server_listener_resource_name_template": null}),
+        ))
+    };
     assert_has(
         XdsListener::new(bind("127.0.0.1:0"), client().build().unwrap()).unwrap_err(),
         &["server_listener_resource_name_template"],
     );
-    let (address, _) = serve(client().listener_name(|_| "mine".into()).build().unwrap(), "127.0.0.1:0");
-    let reply = async |chain| plane.reply(&plane.set(ListenerSpec::new(address).name("mine").chain(chain))).await;
+    let (address, _) = serve(
+        client().listener_name(|_| "mine".into()).build().unwrap(),
+        "127.0.0.1:0",
+    );
+    let reply = async |chain| {
+        plane
+            .reply(&plane.set(ListenerSpec::new(address).name("mine").chain(chain)))
+            .await
+    };
     assert_eq!(reply(ChainSpec::new("a")).await, Ok(()));
-    assert_has(reply(ChainSpec::new("a").tls("default")).await.unwrap_err(), &["certificate_providers"]);
+    assert_has(
+        reply(ChainSpec::new("a").tls("default")).await.unwrap_err(),
+        &["certificate_providers"],
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn server_can_wait_for_a_bootstrap_that_is_written_late() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, text) = (folder.path().join("late.json"), bootstrap("host:1", json!({})).to_string());
-    assert_has(Bootstrap::wait_for_file(&path, 5 * SECOND).await.unwrap_err(), &["after waiting 5s", "late.json"]);
+    let (path, text) = (
+        folder.path().join("late.json"),
+        bootstrap("host:1", json!({})).to_string(),
+    );
+    assert_has(
+        Bootstrap::wait_for_file(&path, 5 * SECOND)
+            .await
+            .unwrap_err(),
+        &["after waiting 5s", "late.json"],
+    );
     let agent = async {
         for written in [&text[..10], &text] {
             tokio::time::sleep(10 * SECOND).await;
             write(&folder, "late.json", written);
         }
     };
-    assert_eq!(tokio::join!(Bootstrap::wait_for_file(&path, 60 * SECOND), agent).0.unwrap().node_id(), "test-node");
+    assert_eq!(
+        tokio::join!(Bootstrap::wait_for_file(&path, 60 * SECOND), agent)
+            .0
+            .unwrap()
+            .node_id(),
+        "test-node"
+    );
 }
 
 #[tokio::test]
 async fn from_env_gives_the_whole_process_one_client_and_an_empty_variable_is_unset() {
     let socket = tempfile::tempdir().unwrap().path().with_extension("xds");
     let config = bootstrap(&format!("unix:{}", socket.display()), json!({}));
-    let shell = format!("export GRPC_XDS_BOOTSTRAP= SOCKET={} GRPC_XDS_BOOTSTRAP_CONFIG='{config}'", socket.display());
-    let None = in_child(&shell) else { return std::fs::remove_file(socket).unwrap() };
-    let plane = ControlPlane::start_unix(std::env::var("SOCKET").unwrap()).await.unwrap();
+    let shell = format!(
+        "export GRPC_XDS_BOOTSTRAP= SOCKET={} GRPC_XDS_BOOTSTRAP_CONFIG='{config}'",
+        socket.display()
+    );
+    let None = in_child(&shell) else {
+        return std::fs::remove_file(socket).unwrap();
+    };
+    let plane = ControlPlane::start_unix(std::env::var("SOCKET").unwrap())
+        .await
+        .unwrap();
     for _ in 0..2 {
-        crate::ads::push(&plane, &serve(AdsClient::from_env().unwrap(), "127.0.0.1:0").1, "a").await;
+        crate::ads::push(
+            &plane,
+            &serve(AdsClient::from_env().unwrap(), "127.0.0.1:0").1,
+            "a",
+        )
+        .await;
     }
     assert_eq!(plane.streams_opened(), 1);
 }
@@ -146,12 +232,24 @@ async fn from_env_gives_the_whole_process_one_client_and_an_empty_variable_is_un
 #[tokio::test]
 async fn wait_from_env_waits_for_the_file_that_the_variable_names() {
     let folder = tempfile::tempdir().unwrap();
-    if in_child(&format!("export GRPC_XDS_BOOTSTRAP={}/late.json", folder.path().display())).is_some() {
+    if in_child(&format!(
+        "export GRPC_XDS_BOOTSTRAP={}/late.json",
+        folder.path().display()
+    ))
+    .is_some()
+    {
         return;
     }
     let mut waiting = std::pin::pin!(Bootstrap::wait_from_env(60 * SECOND));
-    assert!(tokio::time::timeout(SECOND / 10, &mut waiting).await.is_err());
-    std::fs::write(std::env::var("GRPC_XDS_BOOTSTRAP").unwrap(), bootstrap("127.0.0.1:1", json!({})).to_string())
-        .unwrap();
+    assert!(
+        tokio::time::timeout(SECOND / 10, &mut waiting)
+            .await
+            .is_err()
+    );
+    std::fs::write(
+        std::env::var("GRPC_XDS_BOOTSTRAP").unwrap(),
+        bootstrap("127.0.0.1:1", json!({})).to_string(),
+    )
+    .unwrap();
     assert_eq!(waiting.await.unwrap().node_id(), "test-node");
 }

@@ -1,8 +1,9 @@
 //! Which certification paths are trusted, how subjects are spelt, and PEM files as tools write them.
 
 use rcgen::{
-    BasicConstraints, CertificateParams, CustomExtension, DistinguishedName, DnType, DnValue, ExtendedKeyUsagePurpose,
-    GeneralSubtree, IsCa, Issuer, KeyPair, KeyUsagePurpose, NameConstraints, SanType, SerialNumber,
+    BasicConstraints, CertificateParams, CustomExtension, DistinguishedName, DnType, DnValue,
+    ExtendedKeyUsagePurpose, GeneralSubtree, IsCa, Issuer, KeyPair, KeyUsagePurpose,
+    NameConstraints, SanType, SerialNumber,
 };
 use serde_json::json;
 use tonic::Code;
@@ -34,26 +35,47 @@ fn issue(mut params: CertificateParams, name: &str, parent: Option<&Issued>, edi
         Some(parent) if parent.is_root => params.signed_by(&key, &parent.issuer).unwrap().pem(),
         Some(parent) => params.signed_by(&key, &parent.issuer).unwrap().pem() + &parent.pem,
     };
-    Issued { pem, key_pem: key.serialize_pem(), issuer: Issuer::new(params, key), is_root: parent.is_none() }
+    Issued {
+        pem,
+        key_pem: key.serialize_pem(),
+        issuer: Issuer::new(params, key),
+        is_root: parent.is_none(),
+    }
 }
 
 fn authority(parent: Option<&Issued>, edit: Edit) -> Issued {
     let mut params = CertificateParams::default();
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    issue(params, if parent.is_none() { "root" } else { "intermediate" }, parent, edit)
+    issue(
+        params,
+        if parent.is_none() {
+            "root"
+        } else {
+            "intermediate"
+        },
+        parent,
+        edit,
+    )
 }
 
 fn workload(parent: Option<&Issued>, edit: Edit) -> Issued {
     let mut params = CertificateParams::new(["localhost".to_owned()]).unwrap();
-    params.subject_alt_names.push(SanType::URI(FRONTEND.try_into().unwrap()));
+    params
+        .subject_alt_names
+        .push(SanType::URI(FRONTEND.try_into().unwrap()));
     issue(params, "workload", parent, edit)
 }
 
 /// `NameConstraints` with one subtree of URIs, which rcgen cannot write. `list` is 0 to permit and 1 to exclude.
 fn constrain_uris(params: &mut CertificateParams, list: u8, domain: &str) {
     let wrap = |tag: u8, content: Vec<u8>| [vec![tag, content.len() as u8], content].concat();
-    let der = wrap(0x30, wrap(0xa0 + list, wrap(0x30, wrap(0x86, domain.into()))));
-    params.custom_extensions.push(CustomExtension::from_oid_content(&[2, 5, 29, 30], der));
+    let der = wrap(
+        0x30,
+        wrap(0xa0 + list, wrap(0x30, wrap(0x86, domain.into()))),
+    );
+    params
+        .custom_extensions
+        .push(CustomExtension::from_oid_content(&[2, 5, 29, 30], der));
 }
 
 struct Rotating(WatchSender<Roots>);
@@ -74,14 +96,23 @@ impl Trusting {
     async fn start() -> Self {
         let roots = WatchSender::new();
         let validator = Validator::builder().certificate_provider("roots", Rotating(roots.clone()));
-        let rig = Setup { validator, ..Setup::default() }.start().await;
-        rig.apply_chain(ChainSpec::new("a").mtls_with_roots("default", "roots")).await;
+        let rig = Setup {
+            validator,
+            ..Setup::default()
+        }
+        .start()
+        .await;
+        rig.apply_chain(ChainSpec::new("a").mtls_with_roots("default", "roots"))
+            .await;
         Self { rig, roots }
     }
 
     fn dial(&self, roots: &str, client: &Issued) -> Dial {
         self.roots.send(Roots::from_pem(roots).unwrap());
-        self.rig.dial().tls(self.rig.authority.pem(), Some((&client.pem, &client.key_pem)))
+        self.rig.dial().tls(
+            self.rig.authority.pem(),
+            Some((&client.pem, &client.key_pem)),
+        )
     }
 }
 
@@ -98,30 +129,94 @@ async fn unsound_paths_are_refused_and_the_log_says_why() {
     let signs_only: Edit = |it| it.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     let for_servers: Edit = |it| it.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
     let unknown_critical: Edit = |it| {
-        let mut extension = CustomExtension::from_oid_content(&[1, 3, 6, 1, 4, 1, 32473, 1], vec![5, 0]);
+        let mut extension =
+            CustomExtension::from_oid_content(&[1, 3, 6, 1, 4, 1, 32473, 1], vec![5, 0]);
         extension.set_criticality(true);
         it.custom_extensions.push(extension);
     };
     let other_dns_names: Edit = |it| {
         let permitted_subtrees = vec![GeneralSubtree::DnsName("other.test".into())];
-        it.name_constraints = Some(NameConstraints { permitted_subtrees, excluded_subtrees: Vec::new() });
+        it.name_constraints = Some(NameConstraints {
+            permitted_subtrees,
+            excluded_subtrees: Vec::new(),
+        });
     };
     let rows: [(Edit, Option<Edit>, Edit, &str); 15] = [
         (EXPIRED, None, AS_USUAL, "root \"CN=root\": it expired"),
-        (|it| it.not_before = rcgen::date_time_ymd(3000, 1, 1), None, AS_USUAL, "not valid before"),
-        (|it| it.is_ca = IsCa::NoCa, None, AS_USUAL, "vouches only for itself"),
-        (|it| it.is_ca = IsCa::Ca(BasicConstraints::Constrained(0)), Some(AS_USUAL), AS_USUAL, "path length"),
-        (signs_only, None, AS_USUAL, "root \"CN=root\": its key usage"),
-        (for_servers, None, AS_USUAL, "root \"CN=root\": its extended key usage"),
-        (unknown_critical, None, AS_USUAL, "unknown critical extension"),
-        (|it| constrain_uris(it, 0, "other.test"), None, AS_USUAL, "constraints do not allow"),
-        (|it| constrain_uris(it, 1, "local"), None, AS_USUAL, "constraints do not allow"),
+        (
+            |it| it.not_before = rcgen::date_time_ymd(3000, 1, 1),
+            None,
+            AS_USUAL,
+            "not valid before",
+        ),
+        (
+            |it| it.is_ca = IsCa::NoCa,
+            None,
+            AS_USUAL,
+            "vouches only for itself",
+        ),
+        (
+            |it| it.is_ca = IsCa::Ca(BasicConstraints::Constrained(0)),
+            Some(AS_USUAL),
+            AS_USUAL,
+            "path length",
+        ),
+        (
+            signs_only,
+            None,
+            AS_USUAL,
+            "root \"CN=root\": its key usage",
+        ),
+        (
+            for_servers,
+            None,
+            AS_USUAL,
+            "root \"CN=root\": its extended key usage",
+        ),
+        (
+            unknown_critical,
+            None,
+            AS_USUAL,
+            "unknown critical extension",
+        ),
+        (
+            |it| constrain_uris(it, 0, "other.test"),
+            None,
+            AS_USUAL,
+            "constraints do not allow",
+        ),
+        (
+            |it| constrain_uris(it, 1, "local"),
+            None,
+            AS_USUAL,
+            "constraints do not allow",
+        ),
         (other_dns_names, None, AS_USUAL, "a name breaks"),
-        (AS_USUAL, Some(signs_only), AS_USUAL, "intermediate \"CN=intermediate\": its key usage"),
-        (AS_USUAL, Some(for_servers), AS_USUAL, "intermediate \"CN=intermediate\": its extended"),
+        (
+            AS_USUAL,
+            Some(signs_only),
+            AS_USUAL,
+            "intermediate \"CN=intermediate\": its key usage",
+        ),
+        (
+            AS_USUAL,
+            Some(for_servers),
+            AS_USUAL,
+            "intermediate \"CN=intermediate\": its extended",
+        ),
         (AS_USUAL, None, for_servers, "lacks clientAuth"),
-        (AS_USUAL, None, |it| it.key_usages = vec![KeyUsagePurpose::KeyAgreement], "digital signatures"),
-        (AS_USUAL, None, |it| it.is_ca = IsCa::Ca(BasicConstraints::Unconstrained), "issue it with CA:FALSE"),
+        (
+            AS_USUAL,
+            None,
+            |it| it.key_usages = vec![KeyUsagePurpose::KeyAgreement],
+            "digital signatures",
+        ),
+        (
+            AS_USUAL,
+            None,
+            |it| it.is_ca = IsCa::Ca(BasicConstraints::Unconstrained),
+            "issue it with CA:FALSE",
+        ),
     ];
     let logs = Logs::capture();
     for (root, intermediate, leaf, cause) in rows {
@@ -146,22 +241,42 @@ async fn sound_paths_are_accepted() {
         (root.pem, leaf)
     };
     let (root, leaf) = under(AS_USUAL, None, AS_USUAL);
-    let long_name: Edit = |it| it.distinguished_name.push(DnType::OrganizationName, "o".repeat(200));
-    let many_roots = authority(None, long_name).pem.repeat(400) + &authority(None, EXPIRED).pem + &root;
+    let long_name: Edit = |it| {
+        it.distinguished_name
+            .push(DnType::OrganizationName, "o".repeat(200))
+    };
+    let many_roots =
+        authority(None, long_name).pem.repeat(400) + &authority(None, EXPIRED).pem + &root;
     let rows = [
-        under(|it| it.is_ca = IsCa::Ca(BasicConstraints::Constrained(1)), Some(AS_USUAL), AS_USUAL),
-        under(|it| constrain_uris(it, 0, "cluster.local"), Some(AS_USUAL), AS_USUAL),
+        under(
+            |it| it.is_ca = IsCa::Ca(BasicConstraints::Constrained(1)),
+            Some(AS_USUAL),
+            AS_USUAL,
+        ),
+        under(
+            |it| constrain_uris(it, 0, "cluster.local"),
+            Some(AS_USUAL),
+            AS_USUAL,
+        ),
         under(|it| constrain_uris(it, 0, ".local"), None, AS_USUAL),
         under(|it| constrain_uris(it, 1, "other.test"), None, AS_USUAL),
-        under(AS_USUAL, None, |it| it.extended_key_usages = vec![ExtendedKeyUsagePurpose::Any]),
-        under(AS_USUAL, None, |it| it.serial_number = Some(SerialNumber::from_slice(&[1; 24]))),
+        under(AS_USUAL, None, |it| {
+            it.extended_key_usages = vec![ExtendedKeyUsagePurpose::Any]
+        }),
+        under(AS_USUAL, None, |it| {
+            it.serial_number = Some(SerialNumber::from_slice(&[1; 24]))
+        }),
         pinned(AS_USUAL),
         pinned(|it| it.is_ca = IsCa::Ca(BasicConstraints::Unconstrained)),
         (many_roots, leaf),
     ];
     let server = Trusting::start().await;
     for (row, (roots, leaf)) in rows.iter().enumerate() {
-        assert_eq!(server.dial(roots, leaf).code(&Call::unary()).await, Some(Code::Ok), "row {row}");
+        assert_eq!(
+            server.dial(roots, leaf).code(&Call::unary()).await,
+            Some(Code::Ok),
+            "row {row}"
+        );
     }
     let (roots, expired) = pinned(EXPIRED);
     assert!(server.dial(&roots, &expired).is_refused().await);
@@ -175,7 +290,9 @@ async fn removed_root_stops_a_handshake_that_had_not_begun() {
     let early = dial.tcp().await.unwrap();
     // Connections are accepted in order, so the early one is now waiting for its ClientHello.
     assert!(!dial.is_refused().await);
-    server.roots.send(Roots::from_pem(Authority::new().pem()).unwrap());
+    server
+        .roots
+        .send(Roots::from_pem(Authority::new().pem()).unwrap());
     let local = early.local_addr().unwrap();
     assert!(dial.handshake(early, local).await.is_err());
 }
@@ -186,14 +303,24 @@ async fn control_plane_is_held_to_the_same_rules() {
         let (root, leaf) = path(edit, None, AS_USUAL);
         let (chain, key) = client::key_pair(&leaf.pem, &leaf.key_pem);
         let config = rustls::ServerConfig::builder_with_provider(client::crypto());
-        let config = config.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
-        let plane = ControlPlane::start_tls(config.with_single_cert(chain, key).unwrap()).await.unwrap();
+        let config = config
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth();
+        let plane = ControlPlane::start_tls(config.with_single_cert(chain, key).unwrap())
+            .await
+            .unwrap();
 
         let folder = tempfile::tempdir().unwrap();
         let credentials = json!({"type": "tls", "config": {"ca_certificate_file": write(&folder, "ca", root.pem)}});
         let uri = plane.server_uri().replace("127.0.0.1", "localhost");
         let servers = json!({"xds_servers": [{"server_uri": uri, "channel_creds": [credentials]}]});
-        let (_, handle) = serve(crate::ads::builder(&bootstrap("", servers)).build().unwrap(), "127.0.0.1:0");
+        let (_, handle) = serve(
+            crate::ads::builder(&bootstrap("", servers))
+                .build()
+                .unwrap(),
+            "127.0.0.1:0",
+        );
         if is_trusted {
             crate::ads::push(&plane, &handle, "a").await;
         } else {
@@ -209,16 +336,32 @@ async fn subject_is_spelt_as_openssl_spells_it() {
         it.subject_alt_names.clear();
         it.distinguished_name = DistinguishedName::new();
         let name = &mut it.distinguished_name;
-        name.push(DnType::from_oid(&[1, 2, 840, 113549, 1, 9, 1]), DnValue::Ia5String("w@s".try_into().unwrap()));
+        name.push(
+            DnType::from_oid(&[1, 2, 840, 113549, 1, 9, 1]),
+            DnValue::Ia5String("w@s".try_into().unwrap()),
+        );
         name.push(DnType::from_oid(&[1, 2, 3]), "x");
-        name.push(DnType::OrganizationName, DnValue::BmpString("é".try_into().unwrap()));
+        name.push(
+            DnType::OrganizationName,
+            DnValue::BmpString("é".try_into().unwrap()),
+        );
         name.push(DnType::CommonName, "#a, b ");
     });
     // As `openssl x509 -subject -nameopt RFC2253` prints it.
     let subject = r"CN=\#a\, b\ ,O=\C3\A9,1.2.3=#0C0178,emailAddress=w@s";
     let rules = RbacSpec::deny().policy("p", PolicySpec::any().principal(subject));
-    server.rig.apply_chain(ChainSpec::new("a").mtls_with_roots("default", "roots").rbac("authz", rules)).await;
-    assert_eq!(server.dial(&root.pem, &leaf).code(&Call::unary()).await, Some(Code::PermissionDenied));
+    server
+        .rig
+        .apply_chain(
+            ChainSpec::new("a")
+                .mtls_with_roots("default", "roots")
+                .rbac("authz", rules),
+        )
+        .await;
+    assert_eq!(
+        server.dial(&root.pem, &leaf).code(&Call::unary()).await,
+        Some(Code::PermissionDenied)
+    );
 }
 
 #[tokio::test]
@@ -228,23 +371,52 @@ async fn every_root_in_a_file_is_trusted_or_reported() {
     let other = Authority::new();
     let commented: String = root.pem.lines().map(|line| format!("# {line}\n")).collect();
     let rows: [(Vec<u8>, bool); 6] = [
-        ([b"friendlyName: Z\xfcrich\n", root.pem.as_bytes()].concat(), true),
+        (
+            [b"friendlyName: Z\xfcrich\n", root.pem.as_bytes()].concat(),
+            true,
+        ),
         (format!("{}\0", root.pem).into(), true),
-        (format!("{}{}", other.pem().trim_end(), root.pem).into(), true),
+        (
+            format!("{}{}", other.pem().trim_end(), root.pem).into(),
+            true,
+        ),
         (root.pem.replace('\n', "\r\r\n").into(), true),
         (format!("{commented}{}", other.pem()).into(), false),
-        (format!("{}{}", other.pem(), root.pem.replace(" CERT", " TRUSTED CERT")).into(), false),
+        (
+            format!(
+                "{}{}",
+                other.pem(),
+                root.pem.replace(" CERT", " TRUSTED CERT")
+            )
+            .into(),
+            false,
+        ),
     ];
     for (row, (content, is_trusted)) in rows.into_iter().enumerate() {
         let files = file_watcher(json!({"ca_certificate_file": write(&folder, "ca.pem", content)}));
-        let bootstrap = bootstrap("127.0.0.1:1", json!({"certificate_providers": {"roots": files}}));
-        let validator = Validator::builder().bootstrap(&Bootstrap::from_json(&bootstrap.to_string()).unwrap());
-        let rig = Setup { validator, ..Setup::default() }.start().await;
-        rig.apply_chain(ChainSpec::new("a").mtls_with_roots("default", "roots")).await;
-        let dial = rig.dial().tls(rig.authority.pem(), Some((&leaf.pem, &leaf.key_pem)));
+        let bootstrap = bootstrap(
+            "127.0.0.1:1",
+            json!({"certificate_providers": {"roots": files}}),
+        );
+        let validator =
+            Validator::builder().bootstrap(&Bootstrap::from_json(&bootstrap.to_string()).unwrap());
+        let rig = Setup {
+            validator,
+            ..Setup::default()
+        }
+        .start()
+        .await;
+        rig.apply_chain(ChainSpec::new("a").mtls_with_roots("default", "roots"))
+            .await;
+        let dial = rig
+            .dial()
+            .tls(rig.authority.pem(), Some((&leaf.pem, &leaf.key_pem)));
         assert_eq!(promptly(dial.is_refused()).await, !is_trusted, "row {row}");
     }
-    assert_has(logs.text(), &["skipped a PEM section", "TRUSTED CERTIFICATE"]);
+    assert_has(
+        logs.text(),
+        &["skipped a PEM section", "TRUSTED CERTIFICATE"],
+    );
     let cut_short = format!("{}{}", other.pem(), &root.pem[..100]);
     assert_has(Roots::from_pem(&cut_short).unwrap_err(), &["no END line"]);
 }
@@ -256,12 +428,18 @@ async fn server_name_that_rustls_refuses_is_explained() {
     rig.apply_chain(ChainSpec::new("a").tls("default")).await;
     let config = rustls::ClientConfig::builder_with_provider(client::crypto());
     let config = config.with_safe_default_protocol_versions().unwrap();
-    let config = config.with_root_certificates(client::root_store(rig.authority.pem())).with_no_client_auth();
+    let config = config
+        .with_root_certificates(client::root_store(rig.authority.pem()))
+        .with_no_client_auth();
     let mut hello = Vec::new();
-    let mut client = rustls::ClientConnection::new(config.into(), "shop.test".try_into().unwrap()).unwrap();
+    let mut client =
+        rustls::ClientConnection::new(config.into(), "shop.test".try_into().unwrap()).unwrap();
     client.write_tls(&mut hello).unwrap();
     // rustls would not send this name itself.
-    let at = hello.windows(9).position(|bytes| bytes == b"shop.test").unwrap();
+    let at = hello
+        .windows(9)
+        .position(|bytes| bytes == b"shop.test")
+        .unwrap();
     hello[at..at + 9].copy_from_slice(b"shop:8080");
     let mut socket = rig.dial().tcp().await.unwrap();
     socket.write_all(&hello).await.unwrap();

@@ -11,26 +11,41 @@ use crate::support::*;
 #[test]
 fn regex_caches_share_one_bound() {
     let None = in_child("") else { return };
-    let listeners: Vec<_> = (0..300).map(|n| compile(&format!(".*[a-f][0-9a-f]{{16}}-t{n}-.*")).unwrap()).collect();
+    let listeners: Vec<_> = (0..300)
+        .map(|n| compile(&format!(".*[a-f][0-9a-f]{{16}}-t{n}-.*")).unwrap())
+        .collect();
     let mut rng = fastrand::Rng::with_seed(1);
     let value: Vec<_> = (0..4000).map(|_| rng.digit(16) as u8).collect();
-    let held = allocation_counter::measure(|| assert!(!listeners.iter().any(|listener| matches(listener, &value))));
+    let held = allocation_counter::measure(|| {
+        assert!(!listeners.iter().any(|listener| matches(listener, &value)))
+    });
     // Each cache alone takes over 100 KiB.
-    assert!(held.bytes_total > 100 << 20 && held.bytes_max < 48 << 20, "{held:?}");
+    assert!(
+        held.bytes_total > 100 << 20 && held.bytes_max < 48 << 20,
+        "{held:?}"
+    );
 }
 
 fn routes(name: &str, patterns: impl Iterator<Item = String>) -> Resource {
-    RoutesSpec::new(name).host("*", patterns.map(|pattern| RouteSpec::regex(&pattern))).into()
+    RoutesSpec::new(name)
+        .host("*", patterns.map(|pattern| RouteSpec::regex(&pattern)))
+        .into()
 }
 
 #[test]
 fn regexes_are_shared_between_resources_and_bounded_across_them() {
-    let validator = Validator::builder().limit(Limit::TotalRegexBytes, 100_000).build();
-    let of_family = |family: usize| validator.routes(routes("r", (0..10).map(|n| format!("/{family}/{n}.*"))).bytes());
+    let validator = Validator::builder()
+        .limit(Limit::TotalRegexBytes, 100_000)
+        .build();
+    let of_family = |family: usize| {
+        validator.routes(routes("r", (0..10).map(|n| format!("/{family}/{n}.*"))).bytes())
+    };
     let _alike: Vec<_> = (0..50).map(|_| of_family(0).unwrap()).collect();
 
     let mut in_use = Vec::new();
-    let refusal = (1..50).find_map(|family| of_family(family).map(|routes| in_use.push(routes)).err()).unwrap();
+    let refusal = (1..50)
+        .find_map(|family| of_family(family).map(|routes| in_use.push(routes)).err())
+        .unwrap();
     assert_has(refusal, &["the resources in use", "Limit::TotalRegexBytes"]);
     assert!((1..4).contains(&in_use.len()));
     in_use.clear();
@@ -41,9 +56,15 @@ fn regexes_are_shared_between_resources_and_bounded_across_them() {
 async fn route_names_are_asked_for_in_one_request() {
     let plane = ControlPlane::start().await.unwrap();
     let (address, _) = serve(plane.client(), "127.0.0.1:0");
-    let chains = (1..=3000).map(|port| ChainSpec::new("a").source_port(port).rds(&format!("r{port}")));
+    let chains = (1..=3000).map(|port| {
+        ChainSpec::new("a")
+            .source_port(port)
+            .rds(&format!("r{port}"))
+    });
     plane.set(chains.fold(ListenerSpec::new(address), ListenerSpec::chain));
-    let first = plane.wait_for_request(|request| request.type_url == Resource::ROUTES).await;
+    let first = plane
+        .wait_for_request(|request| request.type_url == Resource::ROUTES)
+        .await;
     assert_eq!(first.names.len(), 3000);
 }
 
@@ -54,14 +75,26 @@ async fn rejected_resource_that_is_sent_again_is_not_validated_again() {
     let plane = ControlPlane::start().await.unwrap();
     let validator = Validator::builder().check_type(CLUSTER, |bytes| {
         CHECKED.fetch_add(1, Ordering::SeqCst);
-        if bytes.len() > 3 { Ok(()) } else { Err("too short".into()) }
+        if bytes.len() > 3 {
+            Ok(())
+        } else {
+            Err("too short".into())
+        }
     });
-    let _watch =
-        AdsClient::builder(plane.bootstrap()).validator(validator).build().unwrap().watch_resource(CLUSTER, "c");
+    let _watch = AdsClient::builder(plane.bootstrap())
+        .validator(validator)
+        .build()
+        .unwrap()
+        .watch_resource(CLUSTER, "c");
     for _ in 0..3 {
         let version = plane.set(Resource::new(CLUSTER, "c", b"\x0a\x01c".into()));
         assert_has(plane.reply(&version).await.unwrap_err(), &["too short"]);
     }
     assert_eq!(CHECKED.load(Ordering::SeqCst), 1);
-    assert_eq!(plane.reply(&plane.set(Resource::new(CLUSTER, "c", b"\x0a\x01c\x10\x01".into()))).await, Ok(()));
+    assert_eq!(
+        plane
+            .reply(&plane.set(Resource::new(CLUSTER, "c", b"\x0a\x01c\x10\x01".into())))
+            .await,
+        Ok(())
+    );
 }

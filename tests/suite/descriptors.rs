@@ -16,11 +16,27 @@ const FILES: &str = "envoy/config/listener/v3/listener.proto
     envoy/service/discovery/v3/discovery.proto";
 
 fn envoy_protos() -> PathBuf {
-    let arguments = ["metadata", "--format-version=1", "--offline", "--filter-platform=host-tuple"];
-    let output = Command::new(env!("CARGO")).args(arguments).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let arguments = [
+        "metadata",
+        "--format-version=1",
+        "--offline",
+        "--filter-platform=host-tuple",
+    ];
+    let output = Command::new(env!("CARGO"))
+        .args(arguments)
+        .output()
+        .unwrap();
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     let metadata: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
-    let package = metadata["packages"].as_array().unwrap().iter().find(|package| package["name"] == "envoy-types");
+    let package = metadata["packages"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|package| package["name"] == "envoy-types");
     Path::new(package.unwrap()["manifest_path"].as_str().unwrap()).with_file_name("proto")
 }
 
@@ -37,14 +53,29 @@ fn descriptors_are_current() {
         std::fs::write(ours.path().join(format!("{package}.proto")), source).unwrap();
         files.push(format!("{package}.proto"));
     }
-    let shipped =
-        ["data-plane-api", "xds", "protoc-gen-validate", "googleapis", "cel-spec/proto"].map(|root| protos.join(root));
-    let mut compiler = protox::Compiler::new(shipped.iter().map(PathBuf::as_path).chain([ours.path()])).unwrap();
-    let generated = compiler.include_imports(true).open_files(files).unwrap().file_descriptor_set().encode_to_vec();
+    let shipped = [
+        "data-plane-api",
+        "xds",
+        "protoc-gen-validate",
+        "googleapis",
+        "cel-spec/proto",
+    ]
+    .map(|root| protos.join(root));
+    let mut compiler =
+        protox::Compiler::new(shipped.iter().map(PathBuf::as_path).chain([ours.path()])).unwrap();
+    let generated = compiler
+        .include_imports(true)
+        .open_files(files)
+        .unwrap()
+        .file_descriptor_set()
+        .encode_to_vec();
 
     let path = "src/client/file/descriptors.bin";
     if std::env::var_os("UPDATE_DESCRIPTORS").is_some() {
         std::fs::write(path, &generated).unwrap();
     }
-    assert!(std::fs::read(path).unwrap() == generated, "{path} is stale; run this test with UPDATE_DESCRIPTORS=1");
+    assert!(
+        std::fs::read(path).unwrap() == generated,
+        "{path} is stale; run this test with UPDATE_DESCRIPTORS=1"
+    );
 }

@@ -26,14 +26,17 @@ async fn serving(builder: ListenerBuilder) -> Rig {
 async fn goaway_comes_in_two_steps_and_a_racing_stream_gets_the_old_policy() {
     let rig = serving(XdsListener::builder()).await;
     let mut client = Frames::connect(&rig.dial()).await;
-    rig.apply_chain(ChainSpec::new("old").rbac("authz", RbacSpec::allow())).await;
+    rig.apply_chain(ChainSpec::new("old").rbac("authz", RbacSpec::allow()))
+        .await;
     let first = client.next_of(GOAWAY).await.unwrap();
     assert_eq!((first.word(0), first.word(4)), (i32::MAX as u32, 0));
     let ping = client.next_of(PING).await.unwrap();
 
     client.start(1, UNARY, HOST, true).await;
     assert!(client.is_served(1).await);
-    client.send(&frame(PING, END_OR_ACK, 0, &ping.payload)).await;
+    client
+        .send(&frame(PING, END_OR_ACK, 0, &ping.payload))
+        .await;
     let last = client.next_of(GOAWAY).await.unwrap();
     assert_eq!((last.word(0), last.word(4)), (1, 0));
     client.closed().await;
@@ -42,7 +45,10 @@ async fn goaway_comes_in_two_steps_and_a_racing_stream_gets_the_old_policy() {
 #[tokio::test]
 async fn client_that_ignores_goaway_is_refused_after_five_seconds_and_cut_at_the_grace_time() {
     let rig = serving(XdsListener::builder()).await;
-    let (mut busy, mut idle) = (Frames::connect(&rig.dial()).await, Frames::connect(&rig.dial()).await);
+    let (mut busy, mut idle) = (
+        Frames::connect(&rig.dial()).await,
+        Frames::connect(&rig.dial()).await,
+    );
     let mut no_preface = Frames(rig.dial().tcp().await.unwrap());
     no_preface.next_of(SETTINGS).await.unwrap();
     busy.start(1, STREAMING, HOST, false).await;
@@ -54,7 +60,10 @@ async fn client_that_ignores_goaway_is_refused_after_five_seconds_and_cut_at_the
     no_preface.closed().await;
     busy.start(3, UNARY, HOST, true).await;
     let refusal = busy.next_of(RST_STREAM).await.unwrap();
-    assert_eq!((refusal.stream, refusal.word(0)), (3, u32::from(h2::Reason::REFUSED_STREAM)));
+    assert_eq!(
+        (refusal.stream, refusal.word(0)),
+        (3, u32::from(h2::Reason::REFUSED_STREAM))
+    );
 
     // A second drain does not extend the first.
     skip(500 * SECOND).await;
@@ -75,14 +84,20 @@ async fn last_rpc_of_a_silent_client_closes_the_connection() {
     rig.delete().await;
     skip(6 * SECOND).await;
     client.send(&frame(DATA, END_OR_ACK, 1, &[])).await;
-    assert_eq!(client.next_of(HEADERS).await.unwrap().flags & END_OR_ACK, END_OR_ACK);
+    assert_eq!(
+        client.next_of(HEADERS).await.unwrap().flags & END_OR_ACK,
+        END_OR_ACK
+    );
     client.closed().await;
 }
 
 #[tokio::test]
 async fn response_that_waits_for_flow_control_is_not_mistaken_for_idleness() {
     let rig = serving(XdsListener::builder()).await;
-    let (client, text) = (rig.dial().window(100).connect().await.unwrap(), "x".repeat(50_000));
+    let (client, text) = (
+        rig.dial().window(100).connect().await.unwrap(),
+        "x".repeat(50_000),
+    );
     let mut stream = client.open(&Call::unary()).await.unwrap();
     stream.send(&text, true);
     assert_eq!(client.ask("behind it").await, "behind it");
@@ -96,12 +111,22 @@ async fn response_that_waits_for_flow_control_is_not_mistaken_for_idleness() {
 async fn only_connections_that_would_be_served_differently_are_drained_unless_all_are_asked_for() {
     for drains_all in [false, true] {
         let rig = Rig::with(XdsListener::builder().drain_all_on_update(drains_all)).await;
-        let spec = |edited: ChainSpec| rig.spec().chain(ChainSpec::new("same")).chain(edited.source("127.0.0.2/32"));
+        let spec = |edited: ChainSpec| {
+            rig.spec()
+                .chain(ChainSpec::new("same"))
+                .chain(edited.source("127.0.0.2/32"))
+        };
         rig.apply(spec(ChainSpec::new("edited"))).await;
-        let (mut same, mut edited) = (rig.connect().await, rig.dial().from("127.0.0.2").connect().await.unwrap());
+        let (mut same, mut edited) = (
+            rig.connect().await,
+            rig.dial().from("127.0.0.2").connect().await.unwrap(),
+        );
         rig.apply(spec(ChainSpec::new("edited"))).await;
         assert!(same.is_undisturbed().await && edited.is_undisturbed().await);
-        rig.apply(spec(ChainSpec::new("edited").rbac("authz", RbacSpec::deny()))).await;
+        rig.apply(spec(
+            ChainSpec::new("edited").rbac("authz", RbacSpec::deny()),
+        ))
+        .await;
         edited.closed().await;
         assert_eq!(same.is_undisturbed().await, !drains_all);
     }
@@ -114,7 +139,10 @@ async fn deletion_lets_running_rpcs_finish_and_serving_resumes() {
     let mut stream = client.stream(&Call::streaming()).await;
     rig.delete().await;
     assert!(rig.dial().is_refused().await);
-    assert_eq!((stream.echo().await, stream.finish().await), (Code::Ok, Code::Ok));
+    assert_eq!(
+        (stream.echo().await, stream.finish().await),
+        (Code::Ok, Code::Ok)
+    );
     client.closed().await;
     rig.apply_chain(ChainSpec::new("back")).await;
     assert_eq!(rig.dial().chain().await.unwrap(), "back");
@@ -128,14 +156,21 @@ async fn draining_under_load_fails_no_rpc_that_the_server_took() {
         request.into_inner()
     });
     let server = XdsServer::builder(Credentials::xds_or_plaintext()).add_service(counting);
-    let rig = Setup { server, ..Setup::default() }.start().await;
+    let rig = Setup {
+        server,
+        ..Setup::default()
+    }
+    .start()
+    .await;
     rig.apply_chain(ChainSpec::new("first")).await;
     let (is_running, mut load) = (Arc::new(AtomicBool::new(true)), JoinSet::new());
     for (dial, is_running) in std::iter::repeat_n((rig.dial(), is_running.clone()), 8) {
         load.spawn(async move {
             let mut answered = 0;
             while is_running.load(Ordering::SeqCst) {
-                let Ok(client) = dial.connect().await else { continue };
+                let Ok(client) = dial.connect().await else {
+                    continue;
+                };
                 // A stream that the GOAWAY leaves out never began, and gRPC clients retry it.
                 while is_running.load(Ordering::SeqCst) {
                     match client.code(&Call::unary()).await {
@@ -154,22 +189,36 @@ async fn draining_under_load_fails_no_rpc_that_the_server_took() {
         rig.apply_chain(ChainSpec::new(&format!("v{round}"))).await;
     }
     is_running.store(false, Ordering::SeqCst);
-    assert_eq!(load.join_all().await.iter().sum::<u64>(), HANDLED.load(Ordering::SeqCst));
+    assert_eq!(
+        load.join_all().await.iter().sum::<u64>(),
+        HANDLED.load(Ordering::SeqCst)
+    );
     assert!(rig.handle.stats().connections.drained >= 20);
 }
 
 #[tokio::test]
 async fn shutdown_closes_the_socket_and_waits_for_rpcs_but_only_for_its_grace_time() {
     let server = echo_server(Credentials::xds_or_plaintext()).shutdown_grace(30 * SECOND);
-    let mut rig = Setup { server, ..Setup::default() }.start().await;
+    let mut rig = Setup {
+        server,
+        ..Setup::default()
+    }
+    .start()
+    .await;
     rig.apply_chain(ChainSpec::new("a")).await;
     let client = rig.connect().await;
-    let (finite, mut endless) = (client.stream(&Call::streaming()).await, client.stream(&Call::streaming()).await);
+    let (finite, mut endless) = (
+        client.stream(&Call::streaming()).await,
+        client.stream(&Call::streaming()).await,
+    );
     rig.stop = None;
     until(async || rig.dial().tcp().await.is_err()).await;
     assert_eq!(rig.xds.watched(), [""; 0]);
     skip(25 * SECOND).await;
-    assert_eq!((finite.finish().await, endless.echo().await), (Code::Ok, Code::Ok));
+    assert_eq!(
+        (finite.finish().await, endless.echo().await),
+        (Code::Ok, Code::Ok)
+    );
     assert!(!rig.task.is_finished());
     skip(6 * SECOND).await;
     assert_eq!(promptly(rig.task).await.unwrap(), Ok(()));
@@ -190,15 +239,22 @@ async fn dropping_the_server_closes_every_connection_at_once() {
 async fn stalled_handshakes_delay_nobody_and_are_dropped_at_the_deadline() {
     let rig = Rig::start().await;
     rig.apply(
-        rig.spec().chain(ChainSpec::new("tls").tls("default")).chain(ChainSpec::new("plain").source("127.0.0.2/32")),
+        rig.spec()
+            .chain(ChainSpec::new("tls").tls("default"))
+            .chain(ChainSpec::new("plain").source("127.0.0.2/32")),
     )
     .await;
-    let (mut in_tls, mut in_preface) =
-        (rig.dial().tcp().await.unwrap(), rig.dial().from("127.0.0.2").tcp().await.unwrap());
+    let (mut in_tls, mut in_preface) = (
+        rig.dial().tcp().await.unwrap(),
+        rig.dial().from("127.0.0.2").tcp().await.unwrap(),
+    );
     in_tls.write_all(&[22, 3, 1]).await.unwrap();
     in_preface.write_all(&PREFACE[..24]).await.unwrap();
     let mut in_settings = rig.dial().from("127.0.0.2").tcp().await.unwrap();
-    in_settings.write_all(&[&PREFACE[..24], &frame(SETTINGS, 0, 0, &[0; 12])[..15]].concat()).await.unwrap();
+    in_settings
+        .write_all(&[&PREFACE[..24], &frame(SETTINGS, 0, 0, &[0; 12])[..15]].concat())
+        .await
+        .unwrap();
     let mut prompt = rig.dial_as(&[]).connect().await.unwrap();
     skip(121 * SECOND).await;
     rest_of(in_tls).await;
@@ -227,13 +283,22 @@ async fn probes_junk_and_resets_are_routine_and_do_not_flood_the_log() {
         let mut stream = rig.dial().tcp().await.unwrap();
         match round % 3 {
             0 => stream.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap(),
-            1 => socket2::SockRef::from(&stream).set_linger(Some(std::time::Duration::ZERO)).unwrap(),
+            1 => socket2::SockRef::from(&stream)
+                .set_linger(Some(std::time::Duration::ZERO))
+                .unwrap(),
             _ => {}
         }
     }
-    assert_eq!(rig.dial_as(&[FRONTEND]).code(&Call::unary()).await, Some(Code::Ok));
+    assert_eq!(
+        rig.dial_as(&[FRONTEND]).code(&Call::unary()).await,
+        Some(Code::Ok)
+    );
     until(async || rig.handle.stats().connections.handshake_failures >= 100).await;
-    assert!((1..=15).contains(&logs.count("a handshake failed")), "{}", logs.text());
+    assert!(
+        (1..=15).contains(&logs.count("a handshake failed")),
+        "{}",
+        logs.text()
+    );
 }
 
 #[tokio::test]
@@ -259,9 +324,13 @@ async fn thousands_of_closed_connections_leave_no_task_descriptor_or_memory_behi
 async fn rapid_resets_cost_their_own_connection_and_a_bounded_number_of_tasks() {
     let rig = serving(XdsListener::builder()).await;
     let (mut attacker, tasks) = (Frames::connect(&rig.dial()).await, alive_tasks());
-    let resets = (0..20_000)
-        .map(|n| 2 * n + 1)
-        .flat_map(|id| [headers(id, STREAMING, HOST), frame(RST_STREAM, 0, id, &[0, 0, 0, 8])].concat());
+    let resets = (0..20_000).map(|n| 2 * n + 1).flat_map(|id| {
+        [
+            headers(id, STREAMING, HOST),
+            frame(RST_STREAM, 0, id, &[0, 0, 0, 8]),
+        ]
+        .concat()
+    });
     let (resets, mut most): (Vec<_>, _) = (resets.collect(), 0);
     let attack = async {
         let _ = attacker.0.write_all(&resets).await;
@@ -285,19 +354,28 @@ async fn handler_hears_of_the_drain_after_the_goaway_is_on_its_way() {
     let (handle, spec) = (listener.handle(), ListenerSpec::new(listener.local_addr()));
     let (started, mut running) = tokio::sync::mpsc::unbounded_channel();
     let service = tower::service_fn(move |request: http::Request<tonic::body::Body>| {
-        let connection = request.extensions().get::<ConnectionInfo>().unwrap().clone();
+        let connection = request
+            .extensions()
+            .get::<ConnectionInfo>()
+            .unwrap()
+            .clone();
         started.send(connection.is_draining()).unwrap();
         async move {
             connection.draining().await;
             Err::<http::Response<tonic::body::Body>, _>(tonic::Status::unavailable("try again"))
         }
     });
-    tokio::spawn(XdsServer::builder(Credentials::xds_or_plaintext()).serve_service(
-        listener,
-        service,
-        std::future::pending(),
-    ));
-    handle.active(&xds.set(spec.clone().chain(ChainSpec::new("old"))).unwrap()).await.unwrap();
+    tokio::spawn(
+        XdsServer::builder(Credentials::xds_or_plaintext()).serve_service(
+            listener,
+            service,
+            std::future::pending(),
+        ),
+    );
+    handle
+        .active(&xds.set(spec.clone().chain(ChainSpec::new("old"))).unwrap())
+        .await
+        .unwrap();
     let mut client = Frames::connect(&Dial::to(handle.status().address())).await;
     client.start(1, echo::STREAMING, HOST, false).await;
     assert_eq!(running.recv().await, Some(false));

@@ -6,7 +6,11 @@ use crate::support::*;
 
 fn output_of(name: &str) -> String {
     let output = Command::new(example(name)).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     String::from_utf8(output.stdout).unwrap()
 }
 
@@ -32,19 +36,33 @@ fn quickstart_walks_through_a_servers_life() {
         "has shut down",
     ];
     steps.iter().fold(&*output, |rest, step| {
-        rest.split_once(step).unwrap_or_else(|| panic!("no {step:?} in its place: {output}")).1
+        rest.split_once(step)
+            .unwrap_or_else(|| panic!("no {step:?} in its place: {output}"))
+            .1
     });
 }
 
 #[test]
 fn the_others_show_their_subjects() {
-    assert_has(output_of("custom_client"), &["hello from chain \"loopback\""]);
+    assert_has(
+        output_of("custom_client"),
+        &["hello from chain \"loopback\""],
+    );
     assert_has(
         output_of("mtls"),
-        &[&format!("frontend: hello, {FRONTEND}"), "batch:    PermissionDenied", "denied RPCs: 1"],
+        &[
+            &format!("frontend: hello, {FRONTEND}"),
+            "batch:    PermissionDenied",
+            "denied RPCs: 1",
+        ],
     );
     assert_has(
         output_of("metrics"),
-        &["xds.listener.connections.open", "everyone", "grpc.xds_client.resources", "acked"],
+        &[
+            "xds.listener.connections.open",
+            "everyone",
+            "grpc.xds_client.resources",
+            "acked",
+        ],
     );
 }

@@ -8,7 +8,11 @@ use crate::support::json::*;
 use crate::support::*;
 
 fn names_in(document: serde_json::Value) -> Vec<String> {
-    Resource::parse(&document.to_string()).unwrap().iter().map(|resource| resource.name().to_owned()).collect()
+    Resource::parse(&document.to_string())
+        .unwrap()
+        .iter()
+        .map(|resource| resource.name().to_owned())
+        .collect()
 }
 
 #[test]
@@ -17,14 +21,24 @@ fn check_finds_resources_in_static_configurations_and_dumps() {
         ("envoy-static.yaml", "Listener  cart"),
         ("envoy-config-dump.json", "Listener  cart"),
         ("csds-by-type.json", "Listener  cart"),
-        ("routes-without-type.yaml", "RouteConfiguration  cart-routes"),
+        (
+            "routes-without-type.yaml",
+            "RouteConfiguration  cart-routes",
+        ),
     ] {
         let ran = run(&format!("check tests/fixtures/exports/{file}"));
-        assert_eq!((ran.code, ran.out.lines().count(), &*ran.err), (0, 1, ""), "{file}");
+        assert_eq!(
+            (ran.code, ran.out.lines().count(), &*ran.err),
+            (0, 1, ""),
+            "{file}"
+        );
         assert_has(ran.out, &["ACK", found]);
     }
     let ran = run("check tests/fixtures/exports/csds-nacked.json --json");
-    assert_has(&ran.err, &["records a NACK of \"cart\", version \"8\": xff_num_trusted_hops"]);
+    assert_has(
+        &ran.err,
+        &["records a NACK of \"cart\", version \"8\": xff_num_trusted_hops"],
+    );
     assert_eq!(ran.json()["recorded_nacks"][0]["version"], "8");
 }
 
@@ -35,7 +49,10 @@ fn wrappers_are_opened_and_only_the_version_in_force_is_taken() {
     untyped.as_object_mut().unwrap().remove("@type");
     let cluster = any("envoy.config.cluster.v3.Cluster", json!({"name": "c"}));
     let entries = json!([{"name": "x", "resource": named("wrapped")}, {"name": "c", "resource": cluster}, untyped]);
-    assert_eq!(names_in(json!({"resources": entries})), ["wrapped", "untyped"]);
+    assert_eq!(
+        names_in(json!({"resources": entries})),
+        ["wrapped", "untyped"]
+    );
 
     let state = |name| json!({"listener": named(name)});
     let listeners = json!({"dynamic_listeners": [
@@ -43,10 +60,18 @@ fn wrappers_are_opened_and_only_the_version_in_force_is_taken() {
         {"warming_state": state("first"), "error_state": {"failed_configuration": named("bad"), "details": "no"}},
     ]});
     let bootstrap = json!({"bootstrap": {"static_resources": {"listeners": [named("again")]}}});
-    let configs =
-        [any("envoy.admin.v3.BootstrapConfigDump", bootstrap), any("envoy.admin.v3.ListenersConfigDump", listeners)];
-    assert_eq!(names_in(json!({"xds": {"gateway": {"configs": configs}}})), ["active", "first"]);
-    assert_eq!(names_in(json!({"static_resources": {"listeners": [{}]}})), ["static_resources.listeners[0]"]);
+    let configs = [
+        any("envoy.admin.v3.BootstrapConfigDump", bootstrap),
+        any("envoy.admin.v3.ListenersConfigDump", listeners),
+    ];
+    assert_eq!(
+        names_in(json!({"xds": {"gateway": {"configs": configs}}})),
+        ["active", "first"]
+    );
+    assert_eq!(
+        names_in(json!({"static_resources": {"listeners": [{}]}})),
+        ["static_resources.listeners[0]"]
+    );
 }
 
 #[test]
@@ -57,7 +82,10 @@ fn what_cannot_be_read_is_located_and_what_is_dropped_is_logged() {
         &["[1].@type", "connectTimeout", "RouteConfiguration"],
     );
     assert_has(Resource::parse("[{}, {}]").unwrap_err(), &["[0].@type"]);
-    assert_has(Resource::parse(&format!("[{}{{}}]", "{},".repeat(3_000_000))).unwrap_err(), &["Limit::JsonValues"]);
+    assert_has(
+        Resource::parse(&format!("[{}{{}}]", "{},".repeat(3_000_000))).unwrap_err(),
+        &["Limit::JsonValues"],
+    );
 
     let logs = Logs::capture();
     names_in(fixture("listeners/rds.json"));
@@ -70,17 +98,36 @@ fn what_cannot_be_read_is_located_and_what_is_dropped_is_logged() {
 async fn file_client_finds_routes_whose_parameters_are_in_another_order() {
     let name = |query| format!("xdstp://a/envoy.config.route.v3.RouteConfiguration/r?{query}");
     let folder = tempfile::tempdir().unwrap();
-    let routes = with(fixture("routes/echo-inbound.json"), json!({"name": name("b=2&a=1")}));
-    let client = FileClient::new([write(&folder, "r.json", routes.to_string())], Validator::default()).unwrap();
-    assert!(client.watch_routes(&name("a=1&b=2")).state().resource().is_some());
+    let routes = with(
+        fixture("routes/echo-inbound.json"),
+        json!({"name": name("b=2&a=1")}),
+    );
+    let client = FileClient::new(
+        [write(&folder, "r.json", routes.to_string())],
+        Validator::default(),
+    )
+    .unwrap();
+    assert!(
+        client
+            .watch_routes(&name("a=1&b=2"))
+            .state()
+            .resource()
+            .is_some()
+    );
 }
 
 #[test]
 fn explain_takes_istios_principals_and_says_what_a_near_miss_needs() {
-    let ran =
-        run("explain tests/fixtures/listeners/istio-strict-deny-allow.json --from 10.0.0.7:1 --to 10.0.0.1:50051 \
-        --method /grpc.examples.echo.Echo/UnaryEcho --principal cluster.local/ns/ops/sa/prober --json");
+    let ran = run(
+        "explain tests/fixtures/listeners/istio-strict-deny-allow.json --from 10.0.0.7:1 --to 10.0.0.1:50051 \
+        --method /grpc.examples.echo.Echo/UnaryEcho --principal cluster.local/ns/ops/sa/prober --json",
+    );
     let misses = ran.json()["filters"][1]["near_misses"].take();
-    let miss = misses.as_array().unwrap().iter().find(|miss| miss["policy"] == "shop-echo-callers-1").unwrap();
+    let miss = misses
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|miss| miss["policy"] == "shop-echo-callers-1")
+        .unwrap();
     assert_eq!(miss["failed"], json!(["header x-probe is \"yes\""]));
 }

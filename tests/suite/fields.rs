@@ -20,9 +20,17 @@ fn fates() -> BTreeMap<String, &'static str> {
     let mut fates = BTreeMap::new();
     for section in include_str!("../../docs/fields.md").split("\n## `").skip(1) {
         let (message, table) = section.split_once('`').unwrap();
-        for (fate, fields) in table.lines().filter_map(|line| line.strip_prefix("| ")?.split_once(" | ")) {
+        for (fate, fields) in table
+            .lines()
+            .filter_map(|line| line.strip_prefix("| ")?.split_once(" | "))
+        {
             for field in fields.split('`').skip(1).step_by(2) {
-                assert!(fates.insert(format!("envoy.{message}.{field}"), fate).is_none(), "{field} is listed twice");
+                assert!(
+                    fates
+                        .insert(format!("envoy.{message}.{field}"), fate)
+                        .is_none(),
+                    "{field} is listed twice"
+                );
             }
         }
     }
@@ -42,7 +50,10 @@ fn inner_message(field: &FieldDescriptor) -> Option<MessageDescriptor> {
 fn every_field_is_enforced_rejected_or_listed() {
     let (pool, mut fates) = (descriptors(), fates());
     // What an `Any` holds is not in the descriptors, so the messages on the page are the starting points.
-    let mut waiting: Vec<_> = fates.keys().map(|field| field.rsplit_once('.').unwrap().0.to_owned()).collect();
+    let mut waiting: Vec<_> = fates
+        .keys()
+        .map(|field| field.rsplit_once('.').unwrap().0.to_owned())
+        .collect();
     waiting.push(LISTENER.into());
     let mut seen = BTreeSet::new();
     while let Some(name) = waiting.pop() {
@@ -52,7 +63,8 @@ fn every_field_is_enforced_rejected_or_listed() {
         }
         for field in message.fields() {
             let fate = fates.remove(field.full_name());
-            let fate = fate.unwrap_or_else(|| panic!("{} is not in docs/fields.md", field.full_name()));
+            let fate =
+                fate.unwrap_or_else(|| panic!("{} is not in docs/fields.md", field.full_name()));
             if fate == "Enforced" {
                 waiting.extend(inner_message(&field).map(|inner| inner.full_name().to_owned()));
             }
@@ -64,10 +76,15 @@ fn every_field_is_enforced_rejected_or_listed() {
 /// A valid Listener with each message that has a field which is rejected or does nothing.
 fn specimen() -> Value {
     let matcher = json!({"name": "x", "stringMatch": {"safeRegex": {"regex": "a"}}});
-    let template =
-        any("envoy.extensions.path.match.uri_template.v3.UriTemplateMatchConfig", json!({"pathTemplate": "/*"}));
+    let template = any(
+        "envoy.extensions.path.match.uri_template.v3.UriTemplateMatchConfig",
+        json!({"pathTemplate": "/*"}),
+    );
     let permission = json!({"orRules": {"rules": [{"header": matcher}, {"uriTemplate": {"typedConfig": template}}]}});
-    let wrapped = any("envoy.config.route.v3.FilterConfig", json!({"config": any(RBAC_OVERRIDE, json!({}))}));
+    let wrapped = any(
+        "envoy.config.route.v3.FilterConfig",
+        json!({"config": any(RBAC_OVERRIDE, json!({}))}),
+    );
     let host = json!({
         "domains": ["*"],
         "routes": [route(json!({"prefix": "/", "runtimeFraction": {}}))],
@@ -80,26 +97,56 @@ fn specimen() -> Value {
         "schemeHeaderTransformation": {},
         "setCurrentClientCertDetails": {},
     }));
-    let secure = tls(json!({"combinedValidationContext": {"defaultValidationContext": roots()}}), json!({}));
-    let rds = chain(json!({"routeConfig": null, "rds": {"routeConfigName": "r", "configSource": {"self": {}}}}));
-    let chains = json!([with(inline, secure), with(rds, json!({"filterChainMatch": {"sourcePorts": [1]}}))]);
-    let inspector = any("envoy.extensions.filters.listener.tls_inspector.v3.TlsInspector", json!({}));
-    with(listener("127.0.0.1:1".parse().unwrap(), chains), json!({"listenerFilters": [{"typedConfig": inspector}]}))
+    let secure = tls(
+        json!({"combinedValidationContext": {"defaultValidationContext": roots()}}),
+        json!({}),
+    );
+    let rds = chain(
+        json!({"routeConfig": null, "rds": {"routeConfigName": "r", "configSource": {"self": {}}}}),
+    );
+    let chains = json!([
+        with(inline, secure),
+        with(rds, json!({"filterChainMatch": {"sourcePorts": [1]}}))
+    ]);
+    let inspector = any(
+        "envoy.extensions.filters.listener.tls_inspector.v3.TlsInspector",
+        json!({}),
+    );
+    with(
+        listener("127.0.0.1:1".parse().unwrap(), chains),
+        json!({"listenerFilters": [{"typedConfig": inspector}]}),
+    )
 }
 
 /// Notes a JSON pointer to the first instance of each message.
-fn find_messages(value: &Value, message: MessageDescriptor, at: String, found: &mut BTreeMap<String, String>) {
-    found.entry(message.full_name().into()).or_insert(at.clone());
+fn find_messages(
+    value: &Value,
+    message: MessageDescriptor,
+    at: String,
+    found: &mut BTreeMap<String, String>,
+) {
+    found
+        .entry(message.full_name().into())
+        .or_insert(at.clone());
     for field in message.fields() {
         let at = format!("{at}/{}", field.json_name());
         let members: Vec<_> = match &value[field.json_name()] {
-            Value::Array(items) => items.iter().enumerate().map(|(n, item)| (format!("{at}/{n}"), item)).collect(),
-            Value::Object(map) if field.is_map() => map.iter().map(|(key, it)| (format!("{at}/{key}"), it)).collect(),
+            Value::Array(items) => items
+                .iter()
+                .enumerate()
+                .map(|(n, item)| (format!("{at}/{n}"), item))
+                .collect(),
+            Value::Object(map) if field.is_map() => map
+                .iter()
+                .map(|(key, it)| (format!("{at}/{key}"), it))
+                .collect(),
             object @ Value::Object(_) => vec![(at, object)],
             _ => Vec::new(),
         };
         for (at, member) in members {
-            let packed = member["@type"].as_str().map(|url| url.rsplit('/').next().unwrap());
+            let packed = member["@type"]
+                .as_str()
+                .map(|url| url.rsplit('/').next().unwrap());
             let packed = packed.and_then(|name| message.parent_pool().get_message_by_name(name));
             if let Some(inner) = packed.or(inner_message(&field)) {
                 find_messages(member, inner, at, found);
@@ -127,13 +174,21 @@ fn sample(field: &FieldDescriptor) -> Value {
 #[test]
 fn rejected_fields_are_nacked_and_listed_ones_change_nothing() {
     let (pool, specimen) = (descriptors(), specimen());
-    let validator =
-        Validator::builder().tls_inspector(true).certificate_provider("default", Authority::new().issue(&[]));
+    let validator = Validator::builder()
+        .tls_inspector(true)
+        .certificate_provider("default", Authority::new().issue(&[]));
     let validator = validator.build();
-    let judge = |listener: &Value| -> Result<Listener, Error> { validator.listener(resource(listener).bytes()) };
+    let judge = |listener: &Value| -> Result<Listener, Error> {
+        validator.listener(resource(listener).bytes())
+    };
     let unchanged = judge(&specimen).unwrap();
     let mut places = BTreeMap::new();
-    find_messages(&specimen, pool.get_message_by_name(LISTENER).unwrap(), String::new(), &mut places);
+    find_messages(
+        &specimen,
+        pool.get_message_by_name(LISTENER).unwrap(),
+        String::new(),
+        &mut places,
+    );
 
     for (name, fate) in fates() {
         let (message, field) = name.rsplit_once('.').unwrap();
@@ -141,15 +196,30 @@ fn rejected_fields_are_nacked_and_listed_ones_change_nothing() {
         if ["Enforced", "Fails requests"].contains(&fate) || message.ends_with("ApiListener") {
             continue;
         }
-        let field = pool.get_message_by_name(message).unwrap().get_field_by_name(field).unwrap();
+        let field = pool
+            .get_message_by_name(message)
+            .unwrap()
+            .get_field_by_name(field)
+            .unwrap();
         let mut edited = specimen.clone();
-        let object = edited.pointer_mut(places.get(message).expect(message)).unwrap().as_object_mut().unwrap();
-        for rival in field.containing_oneof().iter().flat_map(|oneof| oneof.fields()) {
+        let object = edited
+            .pointer_mut(places.get(message).expect(message))
+            .unwrap()
+            .as_object_mut()
+            .unwrap();
+        for rival in field
+            .containing_oneof()
+            .iter()
+            .flat_map(|oneof| oneof.fields())
+        {
             object.remove(rival.json_name());
         }
         object.insert(field.json_name().into(), sample(&field));
         match judge(&edited) {
-            Ok(listener) => assert!(fate != "Rejected" && listener == unchanged, "{name} is listed as {fate}"),
+            Ok(listener) => assert!(
+                fate != "Rejected" && listener == unchanged,
+                "{name} is listed as {fate}"
+            ),
             Err(error) => assert_eq!(fate, "Rejected", "{name}: {error}"),
         }
     }

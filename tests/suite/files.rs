@@ -28,14 +28,21 @@ fn routes_in(resource: &Resource) -> RouteConfiguration {
 
 #[test]
 fn every_container_and_every_way_of_saving_gives_the_same_resource() {
-    let (folder, mut clean) = (tempfile::tempdir().unwrap(), fixture("routes/echo-inbound.json"));
+    let (folder, mut clean) = (
+        tempfile::tempdir().unwrap(),
+        fixture("routes/echo-inbound.json"),
+    );
     clean["virtualHosts"].as_array_mut().unwrap().truncate(1);
-    let never_received = json!({"typeUrl": Resource::LISTENER, "name": "a", "clientStatus": "REQUESTED"});
+    let never_received =
+        json!({"typeUrl": Resource::LISTENER, "name": "a", "clientStatus": "REQUESTED"});
     let client = json!({"node": {"id": "n"}, "genericXdsConfigs": [{"name": "echo-inbound", "xdsConfig": clean}, never_received]});
     let documents = [
         json!([clean]),
         json!({"version_info": "1", "resources": [clean]}),
-        any("envoy.service.discovery.v3.Resource", json!({"resource": clean})),
+        any(
+            "envoy.service.discovery.v3.Resource",
+            json!({"resource": clean}),
+        ),
         json!({"config": [client, client]}),
     ];
     let texts = documents
@@ -44,27 +51,44 @@ fn every_container_and_every_way_of_saving_gives_the_same_resource() {
         .chain([YAML.into(), format!("---\n{YAML}...\n---\n# Nothing.\n")]);
     for saved in texts.flat_map(|text| as_people_save(&text)) {
         let read = Resource::read_file(write(&folder, "file", saved)).unwrap();
-        assert_eq!(read.iter().map(routes_in).collect::<Vec<_>>(), [routes_in(&resource(&clean))]);
+        assert_eq!(
+            read.iter().map(routes_in).collect::<Vec<_>>(),
+            [routes_in(&resource(&clean))]
+        );
     }
-    assert_eq!(Resource::parse(&format!("{YAML}---\n{YAML}")).unwrap().len(), 2);
+    assert_eq!(
+        Resource::parse(&format!("{YAML}---\n{YAML}"))
+            .unwrap()
+            .len(),
+        2
+    );
 }
 
 #[test]
 fn numbers_may_be_quoted_and_yaml_words_stay_text() {
     let header = |value: &str| {
         let route = format!("match: {{prefix: /, headers: [{{name: x, {value}}}]}}");
-        Resource::parse(&format!("'@type': {}\nname: r\nvirtual_hosts: [{{routes: [{{{route}}}]}}]", Resource::ROUTES))
+        Resource::parse(&format!(
+            "'@type': {}\nname: r\nvirtual_hosts: [{{routes: [{{{route}}}]}}]",
+            Resource::ROUTES
+        ))
     };
     assert_eq!(
         header("range_match: {start: '1', end: '9'}").unwrap(),
         header("range_match: {start: 1, end: 9}").unwrap()
     );
-    assert_eq!(header("exact_match: no").unwrap(), header("exact_match: 'no'").unwrap());
+    assert_eq!(
+        header("exact_match: no").unwrap(),
+        header("exact_match: 'no'").unwrap()
+    );
     for number in ["1.10", "007", "0x10", "true"] {
         let read = header(&format!("exact_match: {number}"));
         assert!(
             read == header(&format!("exact_match: '{number}'"))
-                || read.unwrap_err().to_string().contains("write text in quotes")
+                || read
+                    .unwrap_err()
+                    .to_string()
+                    .contains("write text in quotes")
         );
     }
 }
@@ -78,17 +102,44 @@ fn mistakes_are_errors_with_their_path() {
             "httpFilters[0].typedConfig.rules.policies[\"shop-no-batch-streams-0\"].principals[0].andIds.ids[0].orIds.ids[0].authenticated.principleName: ",
         ),
         (strict.replace("\"DENY\"", "\"DENIED\""), "rules.action: "),
-        (strict.replace("50051}", "\"many\"}"), "address.socketAddress.portValue: "),
-        (strict.replace("\"prefix\":\"/\"", "\"prefix\":\"/\",\"path\":\"/\""), "cannot be set together with"),
-        (strict.replace("\"filterChains\"", "\"filter_chains\":[],\"filterChains\""), "cannot be set together with"),
-        (strict.replace("\"action\"", "\"action\":\"LOG\",\"action\""), "\"action\" appears twice"),
+        (
+            strict.replace("50051}", "\"many\"}"),
+            "address.socketAddress.portValue: ",
+        ),
+        (
+            strict.replace("\"prefix\":\"/\"", "\"prefix\":\"/\",\"path\":\"/\""),
+            "cannot be set together with",
+        ),
+        (
+            strict.replace("\"filterChains\"", "\"filter_chains\":[],\"filterChains\""),
+            "cannot be set together with",
+        ),
+        (
+            strict.replace("\"action\"", "\"action\":\"LOG\",\"action\""),
+            "\"action\" appears twice",
+        ),
         (strict[..500].into(), "invalid JSON: EOF"),
-        (YAML.replace("  routes:", "  route:"), "virtual_hosts[0].route: VirtualHost has no such field"),
-        (YAML.replace("name: public", "name: public\n  name: again"), "duplicate mapping key: name"),
-        (format!("{YAML}---\nname: untyped"), "document 2: @type: it is missing"),
-        (json!({"resources": [], "resource": []}).to_string(), "resource: unknown field"),
+        (
+            YAML.replace("  routes:", "  route:"),
+            "virtual_hosts[0].route: VirtualHost has no such field",
+        ),
+        (
+            YAML.replace("name: public", "name: public\n  name: again"),
+            "duplicate mapping key: name",
+        ),
+        (
+            format!("{YAML}---\nname: untyped"),
+            "document 2: @type: it is missing",
+        ),
+        (
+            json!({"resources": [], "resource": []}).to_string(),
+            "resource: unknown field",
+        ),
         (format!("// Mine.\n{strict}"), "it starts with a comment"),
-        (strict.replace("\"rules\":{", "\"@value\":\"\",\"rules\":{"), "cannot be set together with @value"),
+        (
+            strict.replace("\"rules\":{", "\"@value\":\"\",\"rules\":{"),
+            "cannot be set together with @value",
+        ),
         (
             json!({"config": [{"genericXdsConfigs": [{"xdsConfg": {}}]}]}).to_string(),
             "config[0].genericXdsConfigs[0].xdsConfg: ",
@@ -105,15 +156,28 @@ async fn file_client_reloads_and_keeps_the_last_good_state_through_bad_saves() {
     let (folder, socket) = (tempfile::tempdir().unwrap(), bind("127.0.0.1:0"));
     let address = socket.local_addr().unwrap();
     let named = |name: &str| {
-        with(listener(address, json!([with(chain(json!({})), json!({"name": name}))])), json!({"name": "any name"}))
-            .to_string()
+        with(
+            listener(
+                address,
+                json!([with(chain(json!({})), json!({"name": name}))]),
+            ),
+            json!({"name": "any name"}),
+        )
+        .to_string()
     };
     assert_has(
         FileClient::new([write(&folder, "l.json", "{")], Validator::default()).unwrap_err(),
         &["l.json: invalid JSON"],
     );
-    let paths = [write(&folder, "l.json", named("first")), write(&folder, "r.yaml", YAML)];
-    let listener = XdsListener::new(socket, FileClient::new(&paths, Validator::default()).unwrap()).unwrap();
+    let paths = [
+        write(&folder, "l.json", named("first")),
+        write(&folder, "r.yaml", YAML),
+    ];
+    let listener = XdsListener::new(
+        socket,
+        FileClient::new(&paths, Validator::default()).unwrap(),
+    )
+    .unwrap();
     let (handle, dial) = (listener.handle(), Dial::to(address));
     tokio::spawn(echo_server(Credentials::xds_or_plaintext()).serve(listener));
     handle.active("1").await.unwrap();
@@ -126,7 +190,11 @@ async fn file_client_reloads_and_keeps_the_last_good_state_through_bad_saves() {
     ] {
         std::fs::write(&paths[0], saved).unwrap();
         handle
-            .wait_for(|status| status.ambient_error().is_some_and(|error| error.to_string().contains(cause)))
+            .wait_for(|status| {
+                status
+                    .ambient_error()
+                    .is_some_and(|error| error.to_string().contains(cause))
+            })
             .await
             .unwrap();
         assert_eq!(dial.chain().await.unwrap(), "first");
@@ -137,7 +205,11 @@ async fn file_client_reloads_and_keeps_the_last_good_state_through_bad_saves() {
 
     write(&folder, "l.json", fixture_at("rds", address).to_string());
     handle.active("3").await.unwrap();
-    assert_eq!(dial.code(&Call::unary().authority("echo.shop.example")).await, Some(Code::Ok));
+    assert_eq!(
+        dial.code(&Call::unary().authority("echo.shop.example"))
+            .await,
+        Some(Code::Ok)
+    );
     write(&folder, "l.json", fixture("listeners/rds.json").to_string());
     assert_has(not_serving(&handle).await, &["0.0.0.0:50051", "l.json"]);
 }
@@ -145,7 +217,11 @@ async fn file_client_reloads_and_keeps_the_last_good_state_through_bad_saves() {
 #[tokio::test]
 async fn echo_server_runs_from_a_file_with_no_control_plane() {
     let (folder, address) = (tempfile::tempdir().unwrap(), free_address());
-    let config = write(&folder, "l.json", fixture_at("istio-plaintext", address).to_string());
+    let config = write(
+        &folder,
+        "l.json",
+        fixture_at("istio-plaintext", address).to_string(),
+    );
     let mut server = tokio::process::Command::new(example("echo_server"));
     server.args([
         "--listen",
@@ -157,7 +233,12 @@ async fn echo_server_runs_from_a_file_with_no_control_plane() {
         "1",
         "--tls-inspector",
     ]);
-    let mut server = server.env_clear().stderr(std::process::Stdio::null()).kill_on_drop(true).spawn().unwrap();
+    let mut server = server
+        .env_clear()
+        .stderr(std::process::Stdio::null())
+        .kill_on_drop(true)
+        .spawn()
+        .unwrap();
     until(async || Dial::to(address).code(&Call::unary()).await == Some(Code::Ok)).await;
     assert_eq!(server.try_wait().unwrap(), None);
 }

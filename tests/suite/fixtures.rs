@@ -22,10 +22,18 @@ fn expectations(name: &str) -> Vec<(Option<&'static str>, Call, &'static str)> {
     let (unary, stream) = (Call::unary, Call::streaming);
     match name {
         "istio-plaintext" => {
-            vec![(None, unary(), "allowed"), (None, stream(), "allowed"), (Some(FRONTEND), unary(), "closed")]
+            vec![
+                (None, unary(), "allowed"),
+                (None, stream(), "allowed"),
+                (Some(FRONTEND), unary(), "closed"),
+            ]
         }
         "istio-strict" => {
-            vec![(Some(FRONTEND), unary(), "allowed"), (Some(SHOPPING), stream(), "allowed"), (None, unary(), "closed")]
+            vec![
+                (Some(FRONTEND), unary(), "allowed"),
+                (Some(SHOPPING), stream(), "allowed"),
+                (None, unary(), "closed"),
+            ]
         }
         "istio-strict-deny-allow" => vec![
             (Some(FRONTEND), unary(), "allowed"),
@@ -39,15 +47,43 @@ fn expectations(name: &str) -> Vec<(Option<&'static str>, Call, &'static str)> {
             (None, unary(), "closed"),
         ],
         "traffic-director" => {
-            vec![(Some(GOOGLE), unary(), "allowed"), (Some(FRONTEND), unary(), "denied"), (None, unary(), "closed")]
+            vec![
+                (Some(GOOGLE), unary(), "allowed"),
+                (Some(FRONTEND), unary(), "denied"),
+                (None, unary(), "closed"),
+            ]
         }
         "rds" => vec![
             (None, unary().authority("echo.shop.example"), "allowed"),
             (None, stream().authority("echo.shop.example"), "denied"),
-            (None, stream().authority("echo.shop.example").header("x-tenant", "shop"), "allowed"),
-            (None, unary().authority("a.internal.example").header("x-tenant", "shop"), "denied"),
-            (None, unary().authority("a.internal.example").header("x-role", "operator"), "allowed"),
-            (None, unary().authority("old.shop.example").header("x-tenant", "shop"), "unavailable"),
+            (
+                None,
+                stream()
+                    .authority("echo.shop.example")
+                    .header("x-tenant", "shop"),
+                "allowed",
+            ),
+            (
+                None,
+                unary()
+                    .authority("a.internal.example")
+                    .header("x-tenant", "shop"),
+                "denied",
+            ),
+            (
+                None,
+                unary()
+                    .authority("a.internal.example")
+                    .header("x-role", "operator"),
+                "allowed",
+            ),
+            (
+                None,
+                unary()
+                    .authority("old.shop.example")
+                    .header("x-tenant", "shop"),
+                "unavailable",
+            ),
             (None, unary().authority("unknown.example"), "unavailable"),
         ],
         _ => vec![
@@ -70,7 +106,11 @@ const ACCEPTED: [&str; 6] = [
 
 #[tokio::test]
 async fn listeners_admit_and_deny_the_right_callers() {
-    let (plane, mesh, folder) = (ControlPlane::start().await.unwrap(), Authority::new(), tempfile::tempdir().unwrap());
+    let (plane, mesh, folder) = (
+        ControlPlane::start().await.unwrap(),
+        Authority::new(),
+        tempfile::tempdir().unwrap(),
+    );
     let files = file_watcher(write_certificate(&folder, &mesh.issue(&["localhost"])));
     let config = bootstrap(
         plane.server_uri(),
@@ -78,16 +118,34 @@ async fn listeners_admit_and_deny_the_right_callers() {
     );
     for name in ACCEPTED {
         let validator = Validator::builder().tls_inspector(name.contains("inspector"));
-        let (address, handle) = serve(crate::ads::builder(&config).validator(validator).build().unwrap(), "0.0.0.0:0");
-        let (version, dial) = (plane.set(resource(&fixture_at(name, address))), Dial::to(address));
+        let (address, handle) = serve(
+            crate::ads::builder(&config)
+                .validator(validator)
+                .build()
+                .unwrap(),
+            "0.0.0.0:0",
+        );
+        let (version, dial) = (
+            plane.set(resource(&fixture_at(name, address))),
+            Dial::to(address),
+        );
         if name == "rds" {
-            plane.wait_for_request(|request| request.names == ["echo-inbound"]).await;
+            plane
+                .wait_for_request(|request| request.names == ["echo-inbound"])
+                .await;
             assert!(dial.is_refused().await);
-            assert_eq!(plane.reply(&plane.set(resource(&fixture("routes/echo-inbound.json")))).await, Ok(()));
+            assert_eq!(
+                plane
+                    .reply(&plane.set(resource(&fixture("routes/echo-inbound.json"))))
+                    .await,
+                Ok(())
+            );
         }
         handle.active(&version).await.unwrap();
         for (principal, call, expected) in expectations(name) {
-            let dial = principal.into_iter().fold(dial.clone(), |dial, name| dial.identity(&mesh.issue(&[name])));
+            let dial = principal.into_iter().fold(dial.clone(), |dial, name| {
+                dial.identity(&mesh.issue(&[name]))
+            });
             let verdict = match dial.code(&call).await {
                 None => "closed",
                 Some(Code::Ok) => "allowed",
@@ -98,14 +156,24 @@ async fn listeners_admit_and_deny_the_right_callers() {
             assert_eq!(verdict, expected, "{name}: {principal:?} {call:?}");
         }
         let stranger = Authority::new().issue(&[FRONTEND]);
-        assert!(dial.clone().tls(mesh.pem(), None).is_refused().await, "{name}");
-        assert!(dial.tls(mesh.pem(), Some((stranger.pem(), stranger.key_pem()))).is_refused().await, "{name}");
+        assert!(
+            dial.clone().tls(mesh.pem(), None).is_refused().await,
+            "{name}"
+        );
+        assert!(
+            dial.tls(mesh.pem(), Some((stranger.pem(), stranger.key_pem())))
+                .is_refused()
+                .await,
+            "{name}"
+        );
     }
 
     let (address, handle) = serve(crate::ads::builder(&config).build().unwrap(), "0.0.0.0:0");
     for name in ["sidecar-inbound", "permissive-tls-inspector"] {
         let version = plane.set(resource(&fixture_at(name, address)));
-        let nack = plane.wait_for_request(|request| request.answers == version && request.error.is_some()).await;
+        let nack = plane
+            .wait_for_request(|request| request.answers == version && request.error.is_some())
+            .await;
         assert_has(nack.error.unwrap(), &["listener_filters[0]"]);
         not_serving(&handle).await;
     }
@@ -113,61 +181,102 @@ async fn listeners_admit_and_deny_the_right_callers() {
 
 #[test]
 fn check_and_explain_say_the_same() {
-    let (path, routes) =
-        (|name| format!("tests/fixtures/listeners/{name}.json"), "tests/fixtures/routes/echo-inbound.json");
+    let (path, routes) = (
+        |name| format!("tests/fixtures/listeners/{name}.json"),
+        "tests/fixtures/routes/echo-inbound.json",
+    );
     for name in ACCEPTED {
-        let (file, option) = (path(name), if name.contains("inspector") { "--tls-inspector" } else { "" });
-        assert_eq!(run(&format!("check {file} {routes} {option}")).code, 0, "{name}");
+        let (file, option) = (
+            path(name),
+            if name.contains("inspector") {
+                "--tls-inspector"
+            } else {
+                ""
+            },
+        );
+        assert_eq!(
+            run(&format!("check {file} {routes} {option}")).code,
+            0,
+            "{name}"
+        );
         for (principal, call, expected) in expectations(name) {
             let mut line = format!(
                 "explain {file} {routes} {option} --json --from 10.0.0.2:9 --to 10.0.0.1:50051 --method {} --authority {}",
                 call.path, call.authority
             );
             line.extend(principal.map(|name| format!(" --principal {name}")));
-            line.extend(
-                call.headers.iter().map(|(name, value)| format!(" --header {name}:{}", String::from_utf8_lossy(value))),
-            );
+            line.extend(call.headers.iter().map(|(name, value)| {
+                format!(" --header {name}:{}", String::from_utf8_lossy(value))
+            }));
             assert_eq!(run(&line).json()["verdict"], expected, "{line}");
         }
     }
-    for line in
-        [path("sidecar-inbound"), path("sidecar-inbound") + " --tls-inspector", path("permissive-tls-inspector")]
-    {
+    for line in [
+        path("sidecar-inbound"),
+        path("sidecar-inbound") + " --tls-inspector",
+        path("permissive-tls-inspector"),
+    ] {
         assert_eq!(run(&format!("check {line}")).code, 1);
-        let explained = run(&format!("explain {line} --json --from 10.0.0.2:9 --to 10.0.0.1:50051")).json();
-        assert_eq!((&explained["verdict"], &explained["chain"]), (&json!("closed"), &Value::Null));
+        let explained = run(&format!(
+            "explain {line} --json --from 10.0.0.2:9 --to 10.0.0.1:50051"
+        ))
+        .json();
+        assert_eq!(
+            (&explained["verdict"], &explained["chain"]),
+            (&json!("closed"), &Value::Null)
+        );
     }
 }
 
 fn name_for(bootstrap: &Value, address: &str) -> String {
-    Bootstrap::from_json(&bootstrap.to_string()).unwrap().listener_name(address.parse().unwrap()).unwrap()
+    Bootstrap::from_json(&bootstrap.to_string())
+        .unwrap()
+        .listener_name(address.parse().unwrap())
+        .unwrap()
 }
 
 #[tokio::test]
 async fn istio_agents_bootstrap() {
-    let (folder, mut config) = (tempfile::tempdir().unwrap(), fixture("bootstrap/istio-agent.json"));
-    assert_eq!(name_for(&config, "0.0.0.0:50051"), "xds.istio.io/grpc/lds/inbound/0.0.0.0:50051");
-    let plane = ControlPlane::start_unix(folder.path().join("XDS")).await.unwrap();
-    config["xds_servers"][0]["server_uri"] = format!("unix://{}/XDS", folder.path().display()).into();
-    config["certificate_providers"]["default"]["config"] = write_certificate(&folder, &Authority::new().issue(&[]));
+    let (folder, mut config) = (
+        tempfile::tempdir().unwrap(),
+        fixture("bootstrap/istio-agent.json"),
+    );
+    assert_eq!(
+        name_for(&config, "0.0.0.0:50051"),
+        "xds.istio.io/grpc/lds/inbound/0.0.0.0:50051"
+    );
+    let plane = ControlPlane::start_unix(folder.path().join("XDS"))
+        .await
+        .unwrap();
+    config["xds_servers"][0]["server_uri"] =
+        format!("unix://{}/XDS", folder.path().display()).into();
+    config["certificate_providers"]["default"]["config"] =
+        write_certificate(&folder, &Authority::new().issue(&[]));
     serve(crate::ads::builder(&config).build().unwrap(), "127.0.0.1:0");
     let request = plane.wait_for_request(|_| true).await;
     assert_eq!(request.node_id.as_deref(), config["node"]["id"].as_str());
-    assert_eq!(serde_json::from_str::<Value>(&request.node_metadata.unwrap()).unwrap(), config["node"]["metadata"]);
+    assert_eq!(
+        serde_json::from_str::<Value>(&request.node_metadata.unwrap()).unwrap(),
+        config["node"]["metadata"]
+    );
 }
 
 #[tokio::test]
 async fn traffic_directors_bootstrap() {
     match Bootstrap::from_file("tests/fixtures/bootstrap/traffic-director.json") {
         Ok(_) if cfg!(feature = "google-default") => {}
-        other => assert_has(other.unwrap_err(), &["google_default needs", "`google-default` feature"]),
+        other => assert_has(
+            other.unwrap_err(),
+            &["google_default needs", "`google-default` feature"],
+        ),
     }
     let (top, other, mut config) = (
         ControlPlane::start().await.unwrap(),
         ControlPlane::start().await.unwrap(),
         fixture("bootstrap/traffic-director.json"),
     );
-    let servers = |plane: &ControlPlane| bootstrap(plane.server_uri(), json!({}))["xds_servers"].take();
+    let servers =
+        |plane: &ControlPlane| bootstrap(plane.server_uri(), json!({}))["xds_servers"].take();
     config["xds_servers"] = servers(&top);
     config["authorities"]
         .as_object_mut()
@@ -175,25 +284,45 @@ async fn traffic_directors_bootstrap() {
         .values_mut()
         .for_each(|authority| authority["xds_servers"] = servers(&other));
     config["certificate_providers"] = Value::Null;
-    assert_eq!(name_for(&config, "0.0.0.0:50051"), "grpc/server?xds.resource.listening_address=0.0.0.0:50051");
-    crate::ads::push(&top, &serve(crate::ads::builder(&config).build().unwrap(), "127.0.0.1:0").1, "a").await;
+    assert_eq!(
+        name_for(&config, "0.0.0.0:50051"),
+        "grpc/server?xds.resource.listening_address=0.0.0.0:50051"
+    );
+    crate::ads::push(
+        &top,
+        &serve(crate::ads::builder(&config).build().unwrap(), "127.0.0.1:0").1,
+        "a",
+    )
+    .await;
     assert_eq!(other.streams_opened(), 0);
 }
 
 #[tokio::test]
 async fn federations_bootstrap() {
-    let (folder, authority, mut config) =
-        (tempfile::tempdir().unwrap(), Authority::new(), fixture("bootstrap/federation.json"));
+    let (folder, authority, mut config) = (
+        tempfile::tempdir().unwrap(),
+        Authority::new(),
+        fixture("bootstrap/federation.json"),
+    );
     let name = |address| {
-        format!("xdstp://inbound.mesh.example/envoy.config.listener.v3.Listener/grpc/server/{address}?tenant=shop")
+        format!(
+            "xdstp://inbound.mesh.example/envoy.config.listener.v3.Listener/grpc/server/{address}?tenant=shop"
+        )
     };
     assert_eq!(
-        [name_for(&config, "0.0.0.0:50051"), name_for(&config, "[::]:50051")],
+        [
+            name_for(&config, "0.0.0.0:50051"),
+            name_for(&config, "[::]:50051")
+        ],
         [name("0.0.0.0:50051"), name("%5B::%5D:50051")]
     );
     let top = ControlPlane::start().await.unwrap();
-    let policy =
-        ControlPlane::start_tls(server_config(&authority.issue(&["127.0.0.1"]), Some(authority.pem()))).await.unwrap();
+    let policy = ControlPlane::start_tls(server_config(
+        &authority.issue(&["127.0.0.1"]),
+        Some(authority.pem()),
+    ))
+    .await
+    .unwrap();
     config["xds_servers"][0]["server_uri"] = top.server_uri().into();
     let own = &mut config["authorities"]["inbound.mesh.example"]["xds_servers"][0];
     own["server_uri"] = policy.server_uri().into();
@@ -211,25 +340,39 @@ async fn federations_bootstrap() {
 
 #[tokio::test]
 async fn fallbacks_bootstrap() {
-    let (folder, authority, mut config) =
-        (tempfile::tempdir().unwrap(), Authority::new(), fixture("bootstrap/fallback.json"));
+    let (folder, authority, mut config) = (
+        tempfile::tempdir().unwrap(),
+        Authority::new(),
+        fixture("bootstrap/fallback.json"),
+    );
     let certificate = authority.issue(&["127.0.0.1", "localhost"]);
     let (primary, cache) = (
-        ControlPlane::start_tls(server_config(&certificate, None)).await.unwrap(),
-        ControlPlane::start_unix(folder.path().join("cache")).await.unwrap(),
+        ControlPlane::start_tls(server_config(&certificate, None))
+            .await
+            .unwrap(),
+        ControlPlane::start_unix(folder.path().join("cache"))
+            .await
+            .unwrap(),
     );
     let files = write_certificate(&folder, &certificate);
     config["xds_servers"][0]["server_uri"] = primary.server_uri().into();
     config["xds_servers"][0]["channel_creds"][1]["config"] = files.clone();
     config["xds_servers"][1]["server_uri"] = cache.server_uri().into();
-    config["certificate_providers"]["identity"]["config"] = with(files.clone(), json!({"ca_certificate_file": null}));
-    config["certificate_providers"]["roots"]["config"] = json!({"ca_certificate_file": files["ca_certificate_file"]});
+    config["certificate_providers"]["identity"]["config"] =
+        with(files.clone(), json!({"ca_certificate_file": null}));
+    config["certificate_providers"]["roots"]["config"] =
+        json!({"ca_certificate_file": files["ca_certificate_file"]});
 
     primary.set_down(true);
     let (address, _) = serve(crate::ads::builder(&config).build().unwrap(), "127.0.0.1:0");
-    let spec = |name| ListenerSpec::new(address).chain(ChainSpec::new(name).mtls_with_roots("identity", "roots"));
+    let spec = |name| {
+        ListenerSpec::new(address).chain(ChainSpec::new(name).mtls_with_roots("identity", "roots"))
+    };
     let is_on = async |name: &str| match Dial::to(address).identity(&certificate).connect().await {
-        Ok(client) => client.call(&Call::unary(), "chain?").await.is_ok_and(|chain| chain == name),
+        Ok(client) => client
+            .call(&Call::unary(), "chain?")
+            .await
+            .is_ok_and(|chain| chain == name),
         Err(_) => false,
     };
     cache.set(spec("cache"));

@@ -17,7 +17,9 @@ pub(crate) const ALL: [(&str, Target); 6] = [
     ("regex", |bytes| with_text(bytes, regex)),
     ("bootstrap", |bytes| with_text(bytes, bootstrap)),
     ("spiffe", |bytes| {
-        with_text(bytes, |text| Roots::from_spiffe_bundle_map(text).is_ok() || Roots::from_pem(text).is_ok())
+        with_text(bytes, |text| {
+            Roots::from_spiffe_bundle_map(text).is_ok() || Roots::from_pem(text).is_ok()
+        })
     }),
     ("files", |bytes| with_text(bytes, files)),
     ("workload", |bytes| with_text(bytes, container_metadata)),
@@ -30,11 +32,21 @@ fn with_text(bytes: &[u8], target: fn(&str) -> bool) -> bool {
 }
 
 fn serves(listener: &Listener, path: &str) -> bool {
-    let (address, uri) =
-        ("10.0.0.1:50051".parse().unwrap(), format!("http://echo.shop.example{path}").parse().unwrap());
-    let principal = Some("spiffe://cluster.local/ns/shop/sa/batch".into()).filter(|_| path.len() > 3);
-    let probe =
-        Probe { from: address, to: address, uri, headers: Default::default(), principal, sni: None, alpn: Vec::new() };
+    let (address, uri) = (
+        "10.0.0.1:50051".parse().unwrap(),
+        format!("http://echo.shop.example{path}").parse().unwrap(),
+    );
+    let principal =
+        Some("spiffe://cluster.local/ns/shop/sa/batch".into()).filter(|_| path.len() > 3);
+    let probe = Probe {
+        from: address,
+        to: address,
+        uri,
+        headers: Default::default(),
+        principal,
+        sni: None,
+        alpn: Vec::new(),
+    };
     tooling::explain(listener, &[], &probe).verdict == tooling::Verdict::Allowed
 }
 
@@ -44,38 +56,69 @@ fn resource(bytes: &[u8]) -> bool {
     assert!(listener == VALIDATOR.listener(bytes) && routes == VALIDATOR.routes(bytes));
     let _ = tooling::to_json(&Resource::new(Resource::LISTENER, "", bytes.into()));
     let _ = routes.as_ref().map(|routes| routes.warnings());
-    let _ = listener.as_ref().map(|listener| (listener.warnings(), serves(listener, "/"), serves(listener, "/a.B/C")));
+    let _ = listener.as_ref().map(|listener| {
+        (
+            listener.warnings(),
+            serves(listener, "/"),
+            serves(listener, "/a.B/C"),
+        )
+    });
     listener.is_ok() || routes.is_ok()
 }
 
 /// A pattern that escaped its anchors would match a path with something more on both sides.
 fn regex(pattern: &str) -> bool {
     let routes = RoutesSpec::new("r").host("*", [RouteSpec::regex(pattern)]);
-    let resource =
-        Resource::from(ListenerSpec::new("[::]:1".parse().unwrap()).chain(ChainSpec::new("a").routes(routes)));
-    let Ok(listener) = VALIDATOR.listener(resource.bytes()) else { return false };
+    let resource = Resource::from(
+        ListenerSpec::new("[::]:1".parse().unwrap()).chain(ChainSpec::new("a").routes(routes)),
+    );
+    let Ok(listener) = VALIDATOR.listener(resource.bytes()) else {
+        return false;
+    };
     assert!(!serves(&listener, "/~") || pattern.contains(['/', '.', '[', '\\']));
     true
 }
 
 fn bootstrap(text: &str) -> bool {
-    Bootstrap::from_json(text).and_then(|bootstrap| bootstrap.listener_name("[::1]:1".parse().unwrap())).is_ok()
+    Bootstrap::from_json(text)
+        .and_then(|bootstrap| bootstrap.listener_name("[::1]:1".parse().unwrap()))
+        .is_ok()
 }
 
 /// What is printed must read back as a resource with the same meaning.
 fn files(text: &str) -> bool {
-    let Ok(resources) = Resource::parse(text) else { return false };
-    for resource in resources.iter().filter(|resource| resource.type_url() == Resource::LISTENER) {
-        if let (Ok(listener), Ok(printed)) = (VALIDATOR.listener(resource.bytes()), tooling::to_json(resource)) {
+    let Ok(resources) = Resource::parse(text) else {
+        return false;
+    };
+    for resource in resources
+        .iter()
+        .filter(|resource| resource.type_url() == Resource::LISTENER)
+    {
+        if let (Ok(listener), Ok(printed)) = (
+            VALIDATOR.listener(resource.bytes()),
+            tooling::to_json(resource),
+        ) {
             let again = Resource::parse(&printed.to_string()).unwrap();
-            assert!(listener.name().is_empty() || VALIDATOR.listener(again[0].bytes()).unwrap() == listener);
+            assert!(
+                listener.name().is_empty()
+                    || VALIDATOR.listener(again[0].bytes()).unwrap() == listener
+            );
         }
     }
     true
 }
 
 fn container_metadata(text: &str) -> bool {
-    let read = [workload::cni_result(text), workload::docker_inspect(text), workload::image_config(text)];
-    let used = read.iter().flatten().map(|found| (found.build(), found.doubts_about("10.0.0.1:1".parse().unwrap())));
+    let read = [
+        workload::cni_result(text),
+        workload::docker_inspect(text),
+        workload::image_config(text),
+    ];
+    let used = read.iter().flatten().map(|found| {
+        (
+            found.build(),
+            found.doubts_about("10.0.0.1:1".parse().unwrap()),
+        )
+    });
     used.collect::<Vec<_>>().len() + usize::from(workload::downward_map(text).is_ok()) > 0
 }

@@ -4,7 +4,10 @@
 fn seeds_are_accepted_and_findings_no_longer_fail() {
     for (name, target) in crate::fuzz_targets::ALL {
         let mut seeds = 0;
-        for entry in std::fs::read_dir(format!("tests/fixtures/fuzz/{name}")).unwrap().map(Result::unwrap) {
+        for entry in std::fs::read_dir(format!("tests/fixtures/fuzz/{name}"))
+            .unwrap()
+            .map(Result::unwrap)
+        {
             let (is_accepted, is_seed) = (
                 target(&std::fs::read(entry.path()).unwrap()),
                 entry.file_name().to_string_lossy().starts_with("seed"),

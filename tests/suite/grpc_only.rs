@@ -24,17 +24,30 @@ use crate::support::*;
 const MESSAGE: &[u8] = b"\0\0\0\0\x04\x0a\x02hi";
 
 fn request(method: &str, path: &str, types: &[&str]) -> Request<&'static [u8]> {
-    let builder = Request::builder().method(method).uri(format!("http://shop.test{path}"));
-    types.iter().fold(builder, |builder, value| builder.header("content-type", *value)).body(MESSAGE).unwrap()
+    let builder = Request::builder()
+        .method(method)
+        .uri(format!("http://shop.test{path}"));
+    types
+        .iter()
+        .fold(builder, |builder, value| {
+            builder.header("content-type", *value)
+        })
+        .body(MESSAGE)
+        .unwrap()
 }
 
-async fn open<F: Future<Output: Send> + Send + 'static>(serve: impl FnOnce(XdsListener) -> F) -> Served {
+async fn open<F: Future<Output: Send> + Send + 'static>(
+    serve: impl FnOnce(XdsListener) -> F,
+) -> Served {
     serve_chain(XdsListener::builder(), chain(json!({})), serve).await
 }
 
 fn under_tonic(listener: XdsListener, routes: Routes) -> impl Future<Output: Send> + Send {
     let (policy, incoming) = PolicyLayer::split(listener);
-    tonic::transport::Server::builder().layer(policy).add_routes(routes).serve_with_incoming(incoming)
+    tonic::transport::Server::builder()
+        .layer(policy)
+        .add_routes(routes)
+        .serve_with_incoming(incoming)
 }
 
 #[tokio::test]
@@ -43,7 +56,12 @@ async fn no_way_of_serving_runs_a_handler_for_another_method_or_type() {
     let guarded = || GrpcOnlyLayer::new().layer(echo());
     for served in [
         open(|listener| bare_server().add_service(echo()).serve(listener)).await,
-        open(|listener| bare_server().add_routes(Routes::new(echo())).serve(listener)).await,
+        open(|listener| {
+            bare_server()
+                .add_routes(Routes::new(echo()))
+                .serve(listener)
+        })
+        .await,
         open(|listener| bare_server().serve_service(listener, guarded(), pending())).await,
         open(|listener| under_tonic(listener, Routes::new(guarded()))).await,
     ] {
@@ -63,7 +81,11 @@ async fn no_way_of_serving_runs_a_handler_for_another_method_or_type() {
         ] {
             let response = client.fetch(request(method, UNARY, types)).await.unwrap();
             let ran = response.body().contains("hi");
-            assert_eq!((response.status().as_u16(), ran), (status, status == 200), "{method} {types:?}");
+            assert_eq!(
+                (response.status().as_u16(), ran),
+                (status, status == 200),
+                "{method} {types:?}"
+            );
             assert_eq!(response.headers().contains_key("allow"), status == 405);
         }
         assert_eq!(client.fetch(preflight()).await.unwrap().status(), 415);
@@ -73,43 +95,88 @@ async fn no_way_of_serving_runs_a_handler_for_another_method_or_type() {
 
 fn preflight() -> Request<&'static [u8]> {
     let mut preflight = request("OPTIONS", UNARY, &[]);
-    preflight.headers_mut().insert("access-control-request-method", "POST".parse().unwrap());
+    preflight
+        .headers_mut()
+        .insert("access-control-request-method", "POST".parse().unwrap());
     preflight
 }
 
 #[tokio::test]
 async fn rest_routes_work_beside_services_and_a_path_that_nobody_has_gets_404() {
-    const PATHS: [&str; 5] = ["/version", "/users/list", "/v1.0/users", "/Users/list", "/a.b/c.js"];
+    const PATHS: [&str; 5] = [
+        "/version",
+        "/users/list",
+        "/v1.0/users",
+        "/Users/list",
+        "/a.b/c.js",
+    ];
     let rest = |router: axum::Router, path| router.route(path, axum::routing::any(async || "rest"));
-    let router = PATHS.into_iter().fold(Routes::new(EchoServer::default()).into_axum_router(), rest);
-    let client = open(|listener| bare_server().add_routes(router.into()).serve(listener)).await.connect().await;
+    let router = PATHS
+        .into_iter()
+        .fold(Routes::new(EchoServer::default()).into_axum_router(), rest);
+    let client = open(|listener| bare_server().add_routes(router.into()).serve(listener))
+        .await
+        .connect()
+        .await;
     for path in PATHS {
         assert_eq!(client.fetch(get(path)).await.unwrap().body(), "rest");
     }
     assert_eq!(client.code(&Call::unary()).await, Code::Ok);
-    for (path, status) in [("/none", 404), ("/Greeter/SayHello", 415), ("/pkg.Service/lower", 415)] {
-        assert_eq!(client.fetch(get(path)).await.unwrap().status(), status, "{path}");
+    for (path, status) in [
+        ("/none", 404),
+        ("/Greeter/SayHello", 415),
+        ("/pkg.Service/lower", 415),
+    ] {
+        assert_eq!(
+            client.fetch(get(path)).await.unwrap().status(),
+            status,
+            "{path}"
+        );
     }
 }
 
 #[tokio::test]
 async fn grpc_web_works_as_a_layer_and_around_one_service() {
     let wrapped = || GrpcWebLayer::new().named_layer(EchoServer::default());
-    let layered = bare_server().layer(GrpcWebLayer::new()).add_service(EchoServer::default());
+    let layered = bare_server()
+        .layer(GrpcWebLayer::new())
+        .add_service(EchoServer::default());
     for served in [
         open(|listener| layered.serve(listener)).await,
         open(|listener| bare_server().add_service(wrapped()).serve(listener)).await,
-        open(|listener| bare_server().add_routes(Routes::new(wrapped())).serve(listener)).await,
+        open(|listener| {
+            bare_server()
+                .add_routes(Routes::new(wrapped()))
+                .serve(listener)
+        })
+        .await,
     ] {
         let client = served.connect().await;
         for _ in 0..2 {
-            let response = client.fetch(request("POST", UNARY, &["application/grpc-web+proto"])).await.unwrap();
+            let response = client
+                .fetch(request("POST", UNARY, &["application/grpc-web+proto"]))
+                .await
+                .unwrap();
             assert_has(response.body(), &["hi", "grpc-status:0"]);
         }
         for untranslated in ["text/plain", "application/grpc-web+x"] {
-            assert_eq!(client.fetch(request("POST", UNARY, &[untranslated])).await.unwrap().status(), 415);
+            assert_eq!(
+                client
+                    .fetch(request("POST", UNARY, &[untranslated]))
+                    .await
+                    .unwrap()
+                    .status(),
+                415
+            );
         }
-        assert_eq!(client.fetch(request("GET", UNARY, &["application/grpc-web"])).await.unwrap().body(), "");
+        assert_eq!(
+            client
+                .fetch(request("GET", UNARY, &["application/grpc-web"]))
+                .await
+                .unwrap()
+                .body(),
+            ""
+        );
     }
 }
 
@@ -122,13 +189,22 @@ async fn cors_layer_around_one_service_still_answers_a_preflight() {
                 if request.method() != "OPTIONS" {
                     return tower::ServiceExt::oneshot(inner, request).await;
                 }
-                Ok(Response::builder().header("access-control-allow-origin", "*").body(Body::empty()).unwrap())
+                Ok(Response::builder()
+                    .header("access-control-allow-origin", "*")
+                    .body(Body::empty())
+                    .unwrap())
             }
         })
     });
     let service = cors.named_layer(EchoServer::default());
-    let client = open(|listener| bare_server().add_service(service).serve(listener)).await.connect().await;
-    assert_eq!(client.fetch(preflight()).await.unwrap().headers()["access-control-allow-origin"], "*");
+    let client = open(|listener| bare_server().add_service(service).serve(listener))
+        .await
+        .connect()
+        .await;
+    assert_eq!(
+        client.fetch(preflight()).await.unwrap().headers()["access-control-allow-origin"],
+        "*"
+    );
 }
 
 /// Answers with one piece of a body that never ends.
@@ -143,21 +219,39 @@ fn download() -> axum::Router {
 fn denying(path: &str) -> Value {
     let forwarding = json!({"match": {"path": "/forward"}, "route": {"cluster": "c"}});
     let served = ["/admin", "/download"].map(|path| route(json!({"path": path})));
-    let rule = rules("DENY", json!({"urlPath": {"path": {"exact": path}}}), anything());
-    chain(json!({"httpFilters": filters(&[rule]), "routeConfig": routes(json!([forwarding, served[0], served[1]]))}))
+    let rule = rules(
+        "DENY",
+        json!({"urlPath": {"path": {"exact": path}}}),
+        anything(),
+    );
+    chain(
+        json!({"httpFilters": filters(&[rule]), "routeConfig": routes(json!([forwarding, served[0], served[1]]))}),
+    )
 }
 
 #[tokio::test]
 async fn other_callers_are_refused_with_an_http_status_and_a_revoked_download_is_cut() {
-    let in_place = || XdsListener::builder().policy_in_place(true).drain_grace(SECOND / 100);
+    let in_place = || {
+        XdsListener::builder()
+            .policy_in_place(true)
+            .drain_grace(SECOND / 100)
+    };
     for served in [
-        serve_chain(in_place(), denying("/admin"), |it| bare_server().add_routes(download().into()).serve(it)).await,
-        serve_chain(in_place(), denying("/admin"), |it| under_tonic(it, download().into())).await,
+        serve_chain(in_place(), denying("/admin"), |it| {
+            bare_server().add_routes(download().into()).serve(it)
+        })
+        .await,
+        serve_chain(in_place(), denying("/admin"), |it| {
+            under_tonic(it, download().into())
+        })
+        .await,
     ] {
         let client = served.connect().await;
-        for (path, status, reason) in
-            [("/admin", 403, "denied"), ("/none", 404, "no route"), ("/forward", 503, "action")]
-        {
+        for (path, status, reason) in [
+            ("/admin", 403, "denied"),
+            ("/none", 404, "no route"),
+            ("/forward", 503, "action"),
+        ] {
             for request in [get(path), request("POST", path, &["application/grpc-web"])] {
                 let response = client.fetch(request).await.unwrap();
                 assert_eq!(response.status(), status);

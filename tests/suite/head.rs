@@ -25,11 +25,17 @@ fn mirror(listener: XdsListener) -> impl Future<Output: Send> + Send {
 }
 
 async fn connect(manager: Value) -> Client {
-    serve_chain(XdsListener::builder(), chain(manager), mirror).await.connect().await
+    serve_chain(XdsListener::builder(), chain(manager), mirror)
+        .await
+        .connect()
+        .await
 }
 
 fn denying(rule: Value, fields: Value) -> Value {
-    with(json!({"httpFilters": filters(&[rules("DENY", rule, anything())])}), fields)
+    with(
+        json!({"httpFilters": filters(&[rules("DENY", rule, anything())])}),
+        fields,
+    )
 }
 
 fn header_is(name: &str, value: &str) -> Value {
@@ -38,13 +44,22 @@ fn header_is(name: &str, value: &str) -> Value {
 
 fn request(uri: &str, headers: &[(&str, &str)]) -> Request<&'static [u8]> {
     let builder = Request::get(format!("http://{uri}"));
-    headers.iter().fold(builder, |builder, (name, value)| builder.header(*name, *value)).body(&[][..]).unwrap()
+    headers
+        .iter()
+        .fold(builder, |builder, (name, value)| {
+            builder.header(*name, *value)
+        })
+        .body(&[][..])
+        .unwrap()
 }
 
 /// The URI as the service got it, or else the status and any `location`.
 async fn outcome(client: &Client, uri: &str, headers: &[(&str, &str)]) -> String {
     let response = client.fetch(request(uri, headers)).await.unwrap();
-    match (response.status().as_u16(), response.headers().get("location")) {
+    match (
+        response.status().as_u16(),
+        response.headers().get("location"),
+    ) {
         (200, _) => response.body().trim_start_matches("http://").into(),
         (status, Some(location)) => format!("{status} {}", location.to_str().unwrap()),
         (status, None) => status.to_string(),
@@ -60,9 +75,19 @@ async fn assert_outcomes(client: &Client, rows: &[(&str, &str)]) {
 #[tokio::test]
 async fn path_is_rewritten_once_for_policy_and_the_service_alike() {
     let slashes = |action: &str| json!({"pathWithEscapedSlashesAction": action});
-    let all = with(slashes("UNESCAPE_AND_FORWARD"), json!({"normalizePath": true, "mergeSlashes": true}));
+    let all = with(
+        slashes("UNESCAPE_AND_FORWARD"),
+        json!({"normalizePath": true, "mergeSlashes": true}),
+    );
     let rows: [(Value, &[_]); 6] = [
-        (json!({}), &[("h/a/../admin", "h/a/../admin"), ("h//%61dmin%2F", "h//%61dmin%2F"), ("h/admin", "403")]),
+        (
+            json!({}),
+            &[
+                ("h/a/../admin", "h/a/../admin"),
+                ("h//%61dmin%2F", "h//%61dmin%2F"),
+                ("h/admin", "403"),
+            ],
+        ),
         (
             json!({"normalizePath": true}),
             &[
@@ -77,16 +102,41 @@ async fn path_is_rewritten_once_for_policy_and_the_service_alike() {
                 ("h/%%361dmin", "400"),
             ],
         ),
-        (json!({"mergeSlashes": true}), &[("h//admin", "403"), ("h/a///b//?u=//c", "h/a/b/?u=//c")]),
-        (slashes("REJECT_REQUEST"), &[("h/a%2fb", "400"), ("h/a%5Cb", "400"), ("h/a%20?b=%2F", "h/a%20?b=%2F")]),
+        (
+            json!({"mergeSlashes": true}),
+            &[("h//admin", "403"), ("h/a///b//?u=//c", "h/a/b/?u=//c")],
+        ),
+        (
+            slashes("REJECT_REQUEST"),
+            &[
+                ("h/a%2fb", "400"),
+                ("h/a%5Cb", "400"),
+                ("h/a%20?b=%2F", "h/a%20?b=%2F"),
+            ],
+        ),
         (
             slashes("UNESCAPE_AND_REDIRECT"),
-            &[("h/a%2Fb?c=%2F", "307 /a/b?c=%2F"), ("h/%2Fevil", "400"), ("h/%5Cevil", "400")],
+            &[
+                ("h/a%2Fb?c=%2F", "307 /a/b?c=%2F"),
+                ("h/%2Fevil", "400"),
+                ("h/%5Cevil", "400"),
+            ],
         ),
-        (all, &[("h/a/..%2fadmin", "403"), ("h/%5Cadmin", "403"), ("h/a%2Fb", "h/a/b")]),
+        (
+            all,
+            &[
+                ("h/a/..%2fadmin", "403"),
+                ("h/%5Cadmin", "403"),
+                ("h/a%2Fb", "h/a/b"),
+            ],
+        ),
     ];
     for (fields, rows) in rows {
-        let client = connect(denying(json!({"urlPath": {"path": {"prefix": "/admin"}}}), fields)).await;
+        let client = connect(denying(
+            json!({"urlPath": {"path": {"prefix": "/admin"}}}),
+            fields,
+        ))
+        .await;
         assert_outcomes(&client, rows).await;
     }
     let client = connect(slashes("UNESCAPE_AND_REDIRECT")).await;
@@ -96,22 +146,54 @@ async fn path_is_rewritten_once_for_policy_and_the_service_alike() {
 #[tokio::test]
 async fn authority_loses_its_dot_and_port_before_policy_sees_it() {
     let rows: [(Value, &[_]); 3] = [
-        (json!({}), &[("admin/", "403"), ("admin.:80/", "admin.:80/")]),
-        (json!({"stripTrailingHostDot": true}), &[("admin./", "403"), ("admin.:80/", "admin:80/"), ("./", "400")]),
+        (
+            json!({}),
+            &[("admin/", "403"), ("admin.:80/", "admin.:80/")],
+        ),
+        (
+            json!({"stripTrailingHostDot": true}),
+            &[
+                ("admin./", "403"),
+                ("admin.:80/", "admin:80/"),
+                ("./", "400"),
+            ],
+        ),
         (
             json!({"stripTrailingHostDot": true, "stripAnyHostPort": true}),
-            &[("admin.:80/", "403"), ("[::1]:80/", "[::1]/"), ("[::1]/", "[::1]/"), ("shop:grpc/", "shop:grpc/")],
+            &[
+                ("admin.:80/", "403"),
+                ("[::1]:80/", "[::1]/"),
+                ("[::1]/", "[::1]/"),
+                ("shop:grpc/", "shop:grpc/"),
+            ],
         ),
     ];
     for (fields, rows) in rows {
-        assert_outcomes(&connect(denying(header_is(":authority", "admin"), fields)).await, rows).await;
+        assert_outcomes(
+            &connect(denying(header_is(":authority", "admin"), fields)).await,
+            rows,
+        )
+        .await;
     }
 
-    let matching = denying(header_is("host", "admin"), json!({"stripMatchingHostPort": true}));
+    let matching = denying(
+        header_is("host", "admin"),
+        json!({"stripMatchingHostPort": true}),
+    );
     let served = serve_chain(XdsListener::builder(), chain(matching), mirror).await;
     let (client, port) = (served.connect().await, served.dial.to.port());
-    assert_outcomes(&client, &[(&format!("admin:{port}/"), "403"), ("admin:80/", "admin:80/")]).await;
-    let response = client.fetch(request(&format!("shop:{port}/"), &[("host", "admin")])).await.unwrap();
+    assert_outcomes(
+        &client,
+        &[
+            (&format!("admin:{port}/"), "403"),
+            ("admin:80/", "admin:80/"),
+        ],
+    )
+    .await;
+    let response = client
+        .fetch(request(&format!("shop:{port}/"), &[("host", "admin")]))
+        .await
+        .unwrap();
     assert_eq!(response.headers()["host"], "shop");
 }
 
@@ -126,14 +208,30 @@ async fn with_routes(config: Value) -> Client {
 
 #[tokio::test]
 async fn virtual_host_is_found_as_the_route_configuration_says() {
-    let host = |domain: &str| json!({"domains": [domain], "routes": [route(json!({"prefix": "/"}))]});
+    let host =
+        |domain: &str| json!({"domains": [domain], "routes": [route(json!({"prefix": "/"}))]});
     let hosts = json!({"virtualHosts": [locked(host("admin")), host("*")]});
-    let client = with_routes(with(hosts.clone(), json!({"ignorePortInHostMatching": true}))).await;
+    let client = with_routes(with(
+        hosts.clone(),
+        json!({"ignorePortInHostMatching": true}),
+    ))
+    .await;
     assert_outcomes(&client, &[("admin:80/", "403"), ("shop:80/", "shop:80/")]).await;
 
     let client = with_routes(with(hosts, json!({"vhostHeader": "X-Tenant"}))).await;
-    assert_eq!(outcome(&client, "admin/", &[("x-tenant", "shop")]).await, "admin/");
-    assert_eq!(outcome(&client, "shop/", &[("x-tenant", "admin"), ("x-tenant", "shop")]).await, "403");
+    assert_eq!(
+        outcome(&client, "admin/", &[("x-tenant", "shop")]).await,
+        "admin/"
+    );
+    assert_eq!(
+        outcome(
+            &client,
+            "shop/",
+            &[("x-tenant", "admin"), ("x-tenant", "shop")]
+        )
+        .await,
+        "403"
+    );
     assert_eq!(outcome(&client, "shop/", &[]).await, "404");
     let client = with_routes(json!({"virtualHosts": [host("*")], "vhostHeader": "x-tenant"})).await;
     assert_eq!(outcome(&client, "shop/", &[]).await, "shop/");
@@ -141,40 +239,68 @@ async fn virtual_host_is_found_as_the_route_configuration_says() {
 
 #[tokio::test]
 async fn no_query_or_parameter_gets_past_the_route_that_names_it() {
-    let on_query = |parameter| locked(route(json!({"prefix": "/", "queryParameters": [parameter]})));
+    let on_query = |parameter| {
+        locked(route(
+            json!({"prefix": "/", "queryParameters": [parameter]}),
+        ))
+    };
     let config = routes(json!([
         on_query(json!({"name": "debug"})),
         on_query(json!({"name": "v", "stringMatch": {"exact": "2"}})),
         locked(route(json!({"pathSeparatedPrefix": "/admin"}))),
         route(json!({"prefix": "/"})),
     ]));
-    let client = with_routes(with(config, json!({"ignorePathParametersInPathMatching": true}))).await;
-    for denied in ["h/?a&debug", "h/?a=b&v=2&v=1", "h/admin", "h/admin/a", "h/admin;a"] {
+    let client = with_routes(with(
+        config,
+        json!({"ignorePathParametersInPathMatching": true}),
+    ))
+    .await;
+    for denied in [
+        "h/?a&debug",
+        "h/?a=b&v=2&v=1",
+        "h/admin",
+        "h/admin/a",
+        "h/admin;a",
+    ] {
         assert_eq!(outcome(&client, denied, &[]).await, "403", "{denied}");
     }
     for allowed in ["h/", "h/?debugs", "h/?v=1&v=2", "h/admins", "h/a;b"] {
         assert_eq!(outcome(&client, allowed, &[]).await, allowed);
     }
-    assert_eq!(client.code(&Call::to("/a.B/C?debug=1")).await, Code::PermissionDenied);
+    assert_eq!(
+        client.code(&Call::to("/a.B/C?debug=1")).await,
+        Code::PermissionDenied
+    );
 }
 
 #[tokio::test]
 async fn path_header_has_the_query_unless_the_request_is_an_rpc() {
-    let either = json!({"orRules": {"rules": [header_is(":path", "/a.B/C"), header_is(":path", "/a/b")]}});
+    let either =
+        json!({"orRules": {"rules": [header_is(":path", "/a.B/C"), header_is(":path", "/a/b")]}});
     let client = connect(denying(either, json!({}))).await;
     assert_outcomes(&client, &[("h/a/b?d", "h/a/b?d"), ("h/a.B/C?d", "403")]).await;
     let web = ("content-type", "application/grpc-web");
     assert_eq!(outcome(&client, "h/a/b?d", &[web]).await, "403");
     assert_eq!(outcome(&client, "h/a/b?d", &[web, web]).await, "415");
-    assert_eq!(client.code(&Call::to("/a/b?d")).await, Code::PermissionDenied);
+    assert_eq!(
+        client.code(&Call::to("/a/b?d")).await,
+        Code::PermissionDenied
+    );
 }
 
 #[tokio::test]
 async fn header_with_an_underscore_is_kept_refused_or_dropped() {
-    for (action, expected) in [("ALLOW", "403"), ("REJECT_REQUEST", "400"), ("DROP_HEADER", "h/")] {
+    for (action, expected) in [
+        ("ALLOW", "403"),
+        ("REJECT_REQUEST", "400"),
+        ("DROP_HEADER", "h/"),
+    ] {
         let fields = json!({"commonHttpProtocolOptions": {"headersWithUnderscoresAction": action}});
         let client = connect(denying(header_is("x_role", "guest"), fields)).await;
-        assert_eq!(outcome(&client, "h/", &[("x_role", "guest")]).await, expected);
+        assert_eq!(
+            outcome(&client, "h/", &[("x_role", "guest")]).await,
+            expected
+        );
     }
 }
 
@@ -182,26 +308,50 @@ async fn header_with_an_underscore_is_kept_refused_or_dropped() {
 async fn client_certificate_header_says_only_what_a_verified_peer_may_say() {
     let authority = Authority::new();
     let provider = authority.issue(&["localhost", "spiffe://mesh/server"]);
-    let xds = MemoryClient::new(Validator::builder().certificate_provider("default", provider).build());
+    let xds = MemoryClient::new(
+        Validator::builder()
+            .certificate_provider("default", provider)
+            .build(),
+    );
     let server = XdsListener::new(bind("127.0.0.1:0"), xds.clone()).unwrap();
     let (address, handle) = (server.local_addr(), server.handle());
     tokio::spawn(mirror(server));
     let apply = async |mode: &str, details: Value| {
-        let manager = json!({"forwardClientCertDetails": mode, "setCurrentClientCertDetails": details});
-        let optional_mtls = with(chain(manager), tls(json!({"validationContext": roots()}), json!({})));
-        let version = xds.set(resource(&listener(address, json!([optional_mtls])))).unwrap();
+        let manager =
+            json!({"forwardClientCertDetails": mode, "setCurrentClientCertDetails": details});
+        let optional_mtls = with(
+            chain(manager),
+            tls(json!({"validationContext": roots()}), json!({})),
+        );
+        let version = xds
+            .set(resource(&listener(address, json!([optional_mtls]))))
+            .unwrap();
         handle.active(&version).await.unwrap();
     };
     let seen = async |dial: &Dial, sent: &str| {
-        let response = dial.connect().await.unwrap().fetch(request("h/", &[(XFCC, sent)])).await.unwrap();
+        let response = dial
+            .connect()
+            .await
+            .unwrap()
+            .fetch(request("h/", &[(XFCC, sent)]))
+            .await
+            .unwrap();
         assert!(response.status() == 200 || response.status() == 400);
-        response.headers().get(XFCC).map(|value| value.to_str().unwrap().to_owned())
+        response
+            .headers()
+            .get(XFCC)
+            .map(|value| value.to_str().unwrap().to_owned())
     };
 
     let certificate = authority.issue(&["spiffe://mesh/a;URI=b", "cart.test"]);
-    let (member, stranger) = (Dial::to(address).identity(&certificate), Dial::to(address).tls(authority.pem(), None));
-    let own =
-        format!(r#"By=spiffe://mesh/server;Hash={};URI="spiffe://mesh/a;URI=b";DNS=cart.test"#, sha256(&certificate));
+    let (member, stranger) = (
+        Dial::to(address).identity(&certificate),
+        Dial::to(address).tls(authority.pem(), None),
+    );
+    let own = format!(
+        r#"By=spiffe://mesh/server;Hash={};URI="spiffe://mesh/a;URI=b";DNS=cart.test"#,
+        sha256(&certificate)
+    );
     let sent = Some("URI=x".to_owned());
     for (mode, from_member, from_stranger) in [
         ("SANITIZE", None, None),
@@ -217,20 +367,39 @@ async fn client_certificate_header_says_only_what_a_verified_peer_may_say() {
             "{mode}"
         );
     }
-    assert_eq!(seen(&member, r#"URI=admin;Subject=""#).await, None, "an open quote would swallow our element");
+    assert_eq!(
+        seen(&member, r#"URI=admin;Subject=""#).await,
+        None,
+        "an open quote would swallow our element"
+    );
 
     apply("SANITIZE_SET", json!({"cert": true, "subject": true})).await;
     let element = seen(&member, "").await.unwrap();
-    let pem = percent_encoding::percent_decode_str(element.split('"').nth(1).unwrap()).decode_utf8().unwrap();
+    let pem = percent_encoding::percent_decode_str(element.split('"').nth(1).unwrap())
+        .decode_utf8()
+        .unwrap();
     assert_eq!(pem, certificate.pem());
-    assert_has(element, &[";Cert=\"-----BEGIN%20CERTIFICATE-----%0A", "\";Subject=\""]);
+    assert_has(
+        element,
+        &[";Cert=\"-----BEGIN%20CERTIFICATE-----%0A", "\";Subject=\""],
+    );
 }
 
 fn sha256(certificate: &Certificate) -> String {
     use rustls::pki_types::pem::PemObject;
-    let der = rustls::pki_types::CertificateDer::from_pem_slice(certificate.pem().as_bytes()).unwrap();
-    let suite = rustls::crypto::aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256.tls13().unwrap();
-    suite.common.hash_provider.hash(&der).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+    let der =
+        rustls::pki_types::CertificateDer::from_pem_slice(certificate.pem().as_bytes()).unwrap();
+    let suite = rustls::crypto::aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256
+        .tls13()
+        .unwrap();
+    suite
+        .common
+        .hash_provider
+        .hash(&der)
+        .as_ref()
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
 }
 
 #[test]
@@ -238,15 +407,39 @@ fn what_would_open_a_door_is_nacked() {
     let empty = |permission, principal| guarded(&[rules("ALLOW", permission, principal)]);
     let skipped = locked(json!({"match": {"prefix": "/"}, "route": {"clusterHeader": "x"}}));
     for (chain, cause) in [
-        (empty(anything(), json!({"andIds": {}})), "and_ids.ids: it is empty"),
-        (empty(anything(), json!({"notId": {"orIds": {}}})), "or_ids.ids: it is empty"),
-        (empty(json!({"andRules": {}}), anything()), "and_rules.rules: it is empty"),
-        (empty(json!({"orRules": {}}), anything()), "or_rules.rules: it is empty"),
-        (chain(json!({"stripAnyHostPort": true, "stripMatchingHostPort": true})), "strip_matching_host_port: "),
-        (chain(json!({"setCurrentClientCertDetails": {"format": "JSON"}})), "format: only TEXT"),
-        (chain(json!({"routeConfig": routes(json!([skipped]))})), "its RBAC override would not apply"),
+        (
+            empty(anything(), json!({"andIds": {}})),
+            "and_ids.ids: it is empty",
+        ),
+        (
+            empty(anything(), json!({"notId": {"orIds": {}}})),
+            "or_ids.ids: it is empty",
+        ),
+        (
+            empty(json!({"andRules": {}}), anything()),
+            "and_rules.rules: it is empty",
+        ),
+        (
+            empty(json!({"orRules": {}}), anything()),
+            "or_rules.rules: it is empty",
+        ),
+        (
+            chain(json!({"stripAnyHostPort": true, "stripMatchingHostPort": true})),
+            "strip_matching_host_port: ",
+        ),
+        (
+            chain(json!({"setCurrentClientCertDetails": {"format": "JSON"}})),
+            "format: only TEXT",
+        ),
+        (
+            chain(json!({"routeConfig": routes(json!([skipped]))})),
+            "its RBAC override would not apply",
+        ),
     ] {
         let listener = resource(&listener("127.0.0.1:1".parse().unwrap(), json!([chain])));
-        assert_has(Validator::default().listener(listener.bytes()).unwrap_err(), &[cause]);
+        assert_has(
+            Validator::default().listener(listener.bytes()).unwrap_err(),
+            &[cause],
+        );
     }
 }

@@ -25,9 +25,17 @@ const WINDOW: usize = 1 << 20;
 const CANCEL: [u8; 4] = [0, 0, 0, 8];
 
 async fn serving(server: XdsServer) -> Rig {
-    let rig = Setup { server, ..Setup::default() }.start().await;
-    rig.apply_chain(ChainSpec::new("a").rbac("authz", RbacSpec::deny().policy("p", PolicySpec::any().path("/denied"))))
-        .await;
+    let rig = Setup {
+        server,
+        ..Setup::default()
+    }
+    .start()
+    .await;
+    rig.apply_chain(ChainSpec::new("a").rbac(
+        "authz",
+        RbacSpec::deny().policy("p", PolicySpec::any().path("/denied")),
+    ))
+    .await;
     rig
 }
 
@@ -49,7 +57,13 @@ async fn with_busy_handlers(go_on: Arc<Notify>) -> Served {
                 return EchoServer::default().oneshot(request).await;
             }
             go_on.notified().await;
-            let length = request.into_body().collect().await.unwrap().to_bytes().len();
+            let length = request
+                .into_body()
+                .collect()
+                .await
+                .unwrap()
+                .to_bytes()
+                .len();
             Ok::<_, Infallible>(Response::new(Body::new(length.to_string())))
         }
     });
@@ -67,7 +81,10 @@ async fn sixteen_unread_streams_hold_up_no_other() {
         stream.send(&nearly_a_window, false);
         unread.push(stream);
     }
-    assert_eq!(promptly(client.ask(&nearly_a_window)).await.len(), WINDOW - 100);
+    assert_eq!(
+        promptly(client.ask(&nearly_a_window)).await.len(),
+        WINDOW - 100
+    );
 }
 
 #[tokio::test]
@@ -79,7 +96,9 @@ async fn windows_full_of_tiny_messages_wait_for_their_handlers() {
     client.send(&frame(SETTINGS, END_OR_ACK, 0, &[])).await;
     for stream in [1, 3, 5] {
         client.send(&headers(stream, "/busy", HOST)).await;
-        client.send(&frame(DATA, 0, stream, &[0; 5]).repeat(FRAMES_EACH)).await;
+        client
+            .send(&frame(DATA, 0, stream, &[0; 5]).repeat(FRAMES_EACH))
+            .await;
         client.send(&frame(DATA, END_OR_ACK, stream, &[])).await;
     }
     client.round_trip().await;
@@ -98,21 +117,35 @@ async fn messages_in_flight_to_refused_rpcs_do_not_add_up() {
         client.send(&headers(stream, path, HOST)).await;
         assert!(!client.is_served(stream).await);
         let sent_before_it_knew = frame(DATA, 0, stream, &[0]).repeat(10_000);
-        client.send(&[sent_before_it_knew, frame(RST_STREAM, 0, stream, &CANCEL)].concat()).await;
-        assert!(client.round_trip().await.iter().all(|frame| frame.kind != RST_STREAM));
+        client
+            .send(&[sent_before_it_knew, frame(RST_STREAM, 0, stream, &CANCEL)].concat())
+            .await;
+        assert!(
+            client
+                .round_trip()
+                .await
+                .iter()
+                .all(|frame| frame.kind != RST_STREAM)
+        );
     }
     assert_still_serves(&mut client, 7).await;
 
     client.send(&headers(9, "/denied", HOST)).await;
     let reset = promptly(client.next_of(RST_STREAM)).await.unwrap();
-    assert_eq!((reset.stream, reset.word(0)), (9, 0), "a client that never finishes is told to stop");
+    assert_eq!(
+        (reset.stream, reset.word(0)),
+        (9, 0),
+        "a client that never finishes is told to stop"
+    );
 }
 
 #[tokio::test]
 async fn cancellations_that_arrive_together_cost_nothing_up_to_the_limit() {
     let burst = |count: u32| -> Vec<u8> {
         let streams = (0..count).map(|n| 2 * n + 1);
-        streams.flat_map(|id| [headers(id, UNARY, HOST), frame(RST_STREAM, 0, id, &CANCEL)].concat()).collect()
+        streams
+            .flat_map(|id| [headers(id, UNARY, HOST), frame(RST_STREAM, 0, id, &CANCEL)].concat())
+            .collect()
     };
     let rig = serving(echo()).await;
     let mut client = Frames::connect(&rig.dial()).await;
@@ -122,7 +155,10 @@ async fn cancellations_that_arrive_together_cost_nothing_up_to_the_limit() {
     let rig = serving(echo().http2_max_pending_accept_reset_streams(Some(5))).await;
     let mut client = Frames::connect(&rig.dial()).await;
     client.send(&burst(30)).await;
-    assert_eq!(promptly(client.next_of(GOAWAY)).await.unwrap().word(4), u32::from(h2::Reason::ENHANCE_YOUR_CALM));
+    assert_eq!(
+        promptly(client.next_of(GOAWAY)).await.unwrap().word(4),
+        u32::from(h2::Reason::ENHANCE_YOUR_CALM)
+    );
 }
 
 #[tokio::test]
@@ -130,9 +166,18 @@ async fn protocol_errors_close_the_connection_at_their_limit() {
     let rig = serving(echo().http2_max_local_error_reset_streams(Some(2))).await;
     let mut client = Frames::connect(&rig.dial()).await;
     for stream in [1, 3, 5] {
-        client.send(&headers(stream, UNARY, &[(":authority", "a"), ("connection", "close")])).await;
+        client
+            .send(&headers(
+                stream,
+                UNARY,
+                &[(":authority", "a"), ("connection", "close")],
+            ))
+            .await;
     }
-    assert_eq!(promptly(client.next_of(GOAWAY)).await.unwrap().word(4), u32::from(h2::Reason::ENHANCE_YOUR_CALM));
+    assert_eq!(
+        promptly(client.next_of(GOAWAY)).await.unwrap().word(4),
+        u32::from(h2::Reason::ENHANCE_YOUR_CALM)
+    );
 }
 
 #[tokio::test]
@@ -144,10 +189,22 @@ async fn large_headers_and_a_panic_in_trace_fn_fail_only_their_own_rpc() {
     let rig = serving(echo().trace_fn(trace)).await;
     let client = rig.connect().await;
     let mut bystander = client.stream(&Call::streaming()).await;
-    for (bytes, code) in [(15_000, Code::Ok), (17_000, Code::ResourceExhausted), (200_000, Code::ResourceExhausted)] {
-        assert_eq!(client.code(&Call::unary().header("x-large", "x".repeat(bytes))).await, code);
+    for (bytes, code) in [
+        (15_000, Code::Ok),
+        (17_000, Code::ResourceExhausted),
+        (200_000, Code::ResourceExhausted),
+    ] {
+        assert_eq!(
+            client
+                .code(&Call::unary().header("x-large", "x".repeat(bytes)))
+                .await,
+            code
+        );
     }
-    assert_eq!(client.code(&Call::unary().header("x-panic", "")).await, LOST);
+    assert_eq!(
+        client.code(&Call::unary().header("x-panic", "")).await,
+        LOST
+    );
     assert_eq!(bystander.echo().await, Code::Ok);
 }
 
@@ -158,15 +215,34 @@ async fn deadline_ends_a_stream_that_has_begun_to_answer_whether_or_not_it_is_re
     let client = rig.connect().await;
     let mut stream = client.stream(&timed).await;
     let mut unread = Frames::connect(&rig.dial()).await;
-    unread.send(&frame(SETTINGS, 0, 0, b"\0\x04\0\0\0\x01")).await;
-    unread.start(1, STREAMING, &[(":authority", "a"), ("grpc-timeout", "60S")], false).await;
+    unread
+        .send(&frame(SETTINGS, 0, 0, b"\0\x04\0\0\0\x01"))
+        .await;
+    unread
+        .start(
+            1,
+            STREAMING,
+            &[(":authority", "a"), ("grpc-timeout", "60S")],
+            false,
+        )
+        .await;
     assert!(unread.is_served(1).await);
 
     skip(31 * SECOND).await;
-    assert_eq!(stream.echo().await, Code::Ok, "the server's own timeout ends with the headers");
+    assert_eq!(
+        stream.echo().await,
+        Code::Ok,
+        "the server's own timeout ends with the headers"
+    );
     skip(30 * SECOND).await;
-    assert_eq!(promptly(stream.receive()).await.unwrap_err().code(), Code::DeadlineExceeded);
-    assert_eq!(promptly(unread.next_of(RST_STREAM)).await.unwrap().payload, CANCEL);
+    assert_eq!(
+        promptly(stream.receive()).await.unwrap_err().code(),
+        Code::DeadlineExceeded
+    );
+    assert_eq!(
+        promptly(unread.next_of(RST_STREAM)).await.unwrap().payload,
+        CANCEL
+    );
 }
 
 #[tokio::test]
@@ -179,7 +255,12 @@ async fn rpc_that_is_already_late_reaches_no_handler() {
     let rig = serving(bare_server().add_service(counting)).await;
     let client = rig.connect().await;
     for timeout in ["0S", "1n"] {
-        assert_eq!(client.code(&Call::unary().header("grpc-timeout", timeout)).await, Code::DeadlineExceeded);
+        assert_eq!(
+            client
+                .code(&Call::unary().header("grpc-timeout", timeout))
+                .await,
+            Code::DeadlineExceeded
+        );
     }
     assert_eq!(HANDLED.load(Ordering::SeqCst), 0);
 }
@@ -187,13 +268,19 @@ async fn rpc_that_is_already_late_reaches_no_handler() {
 #[tokio::test]
 async fn drain_leaves_the_socket_open_until_a_slow_reader_has_its_whole_response() {
     const BYTES: usize = 400_000;
-    let reply = tower::service_fn(async |_: Request<Body>| Ok::<_, Infallible>(Response::new("x".repeat(BYTES))));
+    let reply = tower::service_fn(async |_: Request<Body>| {
+        Ok::<_, Infallible>(Response::new("x".repeat(BYTES)))
+    });
     let serve = |listener| bare_server().serve_service(listener, reply, std::future::pending());
     let served = serve_chain(XdsListener::builder(), chain(json!({})), serve).await;
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     socket.set_recv_buffer_size(16 << 10).unwrap();
     let mut client = Frames(socket.connect(served.dial.to).await.unwrap());
-    let wide_windows = [frame(SETTINGS, 0, 0, b"\0\x04\x01\0\0\0"), frame(WINDOW_UPDATE, 0, 0, b"\x01\0\0\0")].concat();
+    let wide_windows = [
+        frame(SETTINGS, 0, 0, b"\0\x04\x01\0\0\0"),
+        frame(WINDOW_UPDATE, 0, 0, b"\x01\0\0\0"),
+    ]
+    .concat();
     client.send(&[PREFACE, &wide_windows].concat()).await;
     client.start(1, UNARY, HOST, true).await;
     client.next_of(HEADERS).await.unwrap();
@@ -207,7 +294,9 @@ async fn drain_leaves_the_socket_open_until_a_slow_reader_has_its_whole_response
     let mut received = 0;
     while let Some(data) = client.next_of(DATA).await {
         received += data.payload.len();
-        client.send(&frame(WINDOW_UPDATE, 0, 0, &[0, 0, 0, 1])).await;
+        client
+            .send(&frame(WINDOW_UPDATE, 0, 0, &[0, 0, 0, 1]))
+            .await;
     }
     assert_eq!(received, BYTES);
     drop(client);
@@ -218,7 +307,15 @@ async fn drain_leaves_the_socket_open_until_a_slow_reader_has_its_whole_response
 async fn adaptive_window_grows_when_a_round_trip_fills_it() {
     let rig = serving(echo().http2_adaptive_window(Some(true))).await;
     let mut client = Frames::connect(&rig.dial()).await;
-    client.send(&[frame(SETTINGS, END_OR_ACK, 0, &[]), headers(1, "/denied", HOST)].concat()).await;
+    client
+        .send(
+            &[
+                frame(SETTINGS, END_OR_ACK, 0, &[]),
+                headers(1, "/denied", HOST),
+            ]
+            .concat(),
+        )
+        .await;
     let piece = frame(DATA, 0, 1, &[0; 16_000]);
     client.send(&piece.repeat(2)).await;
     let ping = promptly(client.next_of(PING)).await.unwrap();
@@ -226,10 +323,15 @@ async fn adaptive_window_grows_when_a_round_trip_fills_it() {
         client.send(&piece).await;
         client.round_trip().await;
     }
-    client.send(&frame(PING, END_OR_ACK, 0, &ping.payload)).await;
+    client
+        .send(&frame(PING, END_OR_ACK, 0, &ping.payload))
+        .await;
     let settings = promptly(client.next_of(SETTINGS)).await.unwrap();
     assert_eq!(settings.payload[1], 4, "SETTINGS_INITIAL_WINDOW_SIZE");
-    assert!((128_000..130_000).contains(&settings.word(2)), "{settings:?}");
+    assert!(
+        (128_000..130_000).contains(&settings.word(2)),
+        "{settings:?}"
+    );
 }
 
 #[tokio::test]
@@ -241,7 +343,9 @@ async fn keepalive_spares_a_client_that_answers() {
         skip(61 * SECOND).await;
         let ping = promptly(client.next_of(PING)).await.unwrap();
         skip(15 * SECOND).await;
-        client.send(&frame(PING, END_OR_ACK, 0, &ping.payload)).await;
+        client
+            .send(&frame(PING, END_OR_ACK, 0, &ping.payload))
+            .await;
     }
     assert_still_serves(&mut client, 1).await;
 }

@@ -15,7 +15,10 @@ use crate::support::client::LOST;
 use crate::support::*;
 
 fn denying(tenant: &str) -> ChainSpec {
-    ChainSpec::new("a").rbac("authz", RbacSpec::deny().policy("p", PolicySpec::any().header("tenant", tenant)))
+    ChainSpec::new("a").rbac(
+        "authz",
+        RbacSpec::deny().policy("p", PolicySpec::any().header("tenant", tenant)),
+    )
 }
 
 fn of(tenant: &str) -> Call {
@@ -28,22 +31,34 @@ async fn hundred_edits_under_load_close_nothing_and_never_use_an_older_policy() 
     // Edit N lets in only the tickets from N on.
     let edit = |n: u64| {
         let rbac = (0..n).fold(RbacSpec::deny(), |rbac, old| {
-            rbac.policy(&old.to_string(), PolicySpec::any().header("ticket", &old.to_string()))
+            rbac.policy(
+                &old.to_string(),
+                PolicySpec::any().header("ticket", &old.to_string()),
+            )
         });
         ChainSpec::new("a").rbac("authz", rbac)
     };
     let rig = Rig::with(XdsListener::builder().policy_in_place(true)).await;
     rig.apply_chain(edit(1)).await;
-    let (active, rounds, mut load) = (Arc::new(AtomicU64::new(1)), Arc::new(AtomicU64::new(0)), JoinSet::new());
+    let (active, rounds, mut load) = (
+        Arc::new(AtomicU64::new(1)),
+        Arc::new(AtomicU64::new(0)),
+        JoinSet::new(),
+    );
     for _ in 0..100 {
         let (mut client, active, rounds) = (rig.connect().await, active.clone(), rounds.clone());
         load.spawn(async move {
             while let edit @ ..=EDITS = active.load(Ordering::SeqCst) {
                 assert_eq!(
-                    client.code(&Call::unary().header("ticket", (edit - 1).to_string())).await,
+                    client
+                        .code(&Call::unary().header("ticket", (edit - 1).to_string()))
+                        .await,
                     Code::PermissionDenied
                 );
-                assert_eq!(client.code(&Call::unary().header("ticket", "always")).await, Code::Ok);
+                assert_eq!(
+                    client.code(&Call::unary().header("ticket", "always")).await,
+                    Code::Ok
+                );
                 rounds.fetch_add(1, Ordering::SeqCst);
             }
             assert!(client.is_undisturbed().await);
@@ -65,22 +80,38 @@ async fn running_stream_that_is_now_denied_ends_after_the_grace_time_and_the_oth
     let rig = Rig::with(XdsListener::builder().policy_in_place(true)).await;
     rig.apply_chain(ChainSpec::new("a")).await;
     let mut client = rig.connect().await;
-    let (mut revoked, mut pardoned, mut allowed) =
-        (client.stream(&of("red")).await, client.stream(&of("blue")).await, client.stream(&of("green")).await);
-    let mut unanswered = client.open(&Call::unary().header("tenant", "red")).await.unwrap();
+    let (mut revoked, mut pardoned, mut allowed) = (
+        client.stream(&of("red")).await,
+        client.stream(&of("blue")).await,
+        client.stream(&of("green")).await,
+    );
+    let mut unanswered = client
+        .open(&Call::unary().header("tenant", "red"))
+        .await
+        .unwrap();
     assert!(client.is_undisturbed().await);
 
-    rig.apply_chain(
-        denying("red").rbac("more", RbacSpec::deny().policy("p", PolicySpec::any().header("tenant", "blue"))),
-    )
+    rig.apply_chain(denying("red").rbac(
+        "more",
+        RbacSpec::deny().policy("p", PolicySpec::any().header("tenant", "blue")),
+    ))
     .await;
     skip(590 * SECOND).await;
     assert_eq!(revoked.echo().await, Code::Ok);
     rig.apply_chain(denying("red")).await;
     skip(11 * SECOND).await;
-    assert_eq!(revoked.receive().await.unwrap_err().code(), Code::PermissionDenied);
-    assert_eq!(unanswered.receive().await.unwrap_err().code(), Code::PermissionDenied);
-    assert_eq!((pardoned.echo().await, allowed.echo().await), (Code::Ok, Code::Ok));
+    assert_eq!(
+        revoked.receive().await.unwrap_err().code(),
+        Code::PermissionDenied
+    );
+    assert_eq!(
+        unanswered.receive().await.unwrap_err().code(),
+        Code::PermissionDenied
+    );
+    assert_eq!(
+        (pardoned.echo().await, allowed.echo().await),
+        (Code::Ok, Code::Ok)
+    );
     assert!(client.is_undisturbed().await);
     assert_eq!(rig.handle.stats().rpcs_revoked, 2);
 
@@ -91,15 +122,22 @@ async fn running_stream_that_is_now_denied_ends_after_the_grace_time_and_the_oth
 #[tokio::test]
 async fn route_update_also_ends_the_streams_that_it_no_longer_allows() {
     let rig = Rig::with(XdsListener::builder().policy_in_place(true)).await;
-    let routes = |rbac| RoutesSpec::new("r").host("*", [RouteSpec::prefix("/").rbac("authz", rbac)]);
+    let routes =
+        |rbac| RoutesSpec::new("r").host("*", [RouteSpec::prefix("/").rbac("authz", rbac)]);
     rig.xds.set(routes(RbacSpec::deny())).unwrap();
     rig.apply_chain(denying("nobody").rds("r")).await;
     let client = rig.connect().await;
     let mut stream = client.stream(&of("red")).await;
     let version = rig.xds.set(routes(RbacSpec::allow())).unwrap();
-    rig.handle.wait_for(|status| status.routes_version("r") == Some(&version)).await.unwrap();
+    rig.handle
+        .wait_for(|status| status.routes_version("r") == Some(&version))
+        .await
+        .unwrap();
     skip(601 * SECOND).await;
-    assert_eq!(stream.receive().await.unwrap_err().code(), Code::PermissionDenied);
+    assert_eq!(
+        stream.receive().await.unwrap_err().code(),
+        Code::PermissionDenied
+    );
 }
 
 struct Endless;
@@ -118,13 +156,26 @@ impl http_body::Body for Endless {
 
 #[tokio::test]
 async fn client_that_withholds_its_window_cannot_go_on_feeding_the_handler() {
-    let (xds, (heard, mut handler)) = (MemoryClient::default(), tokio::sync::mpsc::unbounded_channel());
-    let listener = XdsListener::builder().policy_in_place(true).build(bind("127.0.0.1:0"), xds.clone()).unwrap();
+    let (xds, (heard, mut handler)) = (
+        MemoryClient::default(),
+        tokio::sync::mpsc::unbounded_channel(),
+    );
+    let listener = XdsListener::builder()
+        .policy_in_place(true)
+        .build(bind("127.0.0.1:0"), xds.clone())
+        .unwrap();
     let (handle, address) = (listener.handle(), listener.local_addr());
     let service = tower::service_fn(move |request: http::Request<Body>| {
-        let (heard, codec) = (heard.clone(), &mut tonic_prost::ProstCodec::<(), ()>::default());
-        let mut messages =
-            tonic::Streaming::new_request(tonic::codec::Codec::decoder(codec), request.into_body(), None, None);
+        let (heard, codec) = (
+            heard.clone(),
+            &mut tonic_prost::ProstCodec::<(), ()>::default(),
+        );
+        let mut messages = tonic::Streaming::new_request(
+            tonic::codec::Codec::decoder(codec),
+            request.into_body(),
+            None,
+            None,
+        );
         tokio::spawn(async move {
             while let Some(message) = messages.next().await {
                 let _ = heard.send(message.map_err(|status| status.code()));
@@ -132,12 +183,19 @@ async fn client_that_withholds_its_window_cannot_go_on_feeding_the_handler() {
         });
         async { Ok::<_, tonic::Status>(http::Response::new(Endless)) }
     });
-    tokio::spawn(XdsServer::builder(Credentials::xds_or_plaintext()).serve_service(
-        listener,
-        service,
-        std::future::pending(),
-    ));
-    let apply = async |chain| handle.active(&xds.set(ListenerSpec::new(address).chain(chain)).unwrap()).await.unwrap();
+    tokio::spawn(
+        XdsServer::builder(Credentials::xds_or_plaintext()).serve_service(
+            listener,
+            service,
+            std::future::pending(),
+        ),
+    );
+    let apply = async |chain| {
+        handle
+            .active(&xds.set(ListenerSpec::new(address).chain(chain)).unwrap())
+            .await
+            .unwrap()
+    };
     apply(ChainSpec::new("a")).await;
     let client = Dial::to(address).window(5).connect().await.unwrap();
     let mut stream = client.open(&of("red")).await.unwrap();
@@ -182,17 +240,34 @@ async fn drains_are_spread_and_waiting_connections_get_the_new_policy() {
     assert_eq!(still_waiting().await, 0);
     assert_eq!(stream.echo().await, Code::Ok);
     skip(350 * SECOND).await;
-    assert_eq!(stream.receive().await.unwrap_err().code(), Code::Unavailable);
+    assert_eq!(
+        stream.receive().await.unwrap_err().code(),
+        Code::Unavailable
+    );
 }
 
 #[tokio::test]
 async fn change_of_tls_removed_chain_and_deletion_do_not_wait_their_turn() {
     let year = 365 * 24 * 3600 * SECOND;
-    for change in [Some(ChainSpec::new("a").tls("default")), Some(ChainSpec::new("b")), None] {
-        let rig = Rig::with(XdsListener::builder().drain_spread(year).drain_grace(2 * year)).await;
+    for change in [
+        Some(ChainSpec::new("a").tls("default")),
+        Some(ChainSpec::new("b")),
+        None,
+    ] {
+        let rig = Rig::with(
+            XdsListener::builder()
+                .drain_spread(year)
+                .drain_grace(2 * year),
+        )
+        .await;
         rig.apply_chain(ChainSpec::new("a")).await;
         let mut client = rig.connect().await;
-        rig.apply(rig.spec().chain(ChainSpec::new("a")).chain(denying("red").source("127.0.0.1/32"))).await;
+        rig.apply(
+            rig.spec()
+                .chain(ChainSpec::new("a"))
+                .chain(denying("red").source("127.0.0.1/32")),
+        )
+        .await;
         assert!(client.is_undisturbed().await);
         match change {
             Some(chain) => rig.apply_chain(chain).await,
@@ -206,10 +281,19 @@ async fn change_of_tls_removed_chain_and_deletion_do_not_wait_their_turn() {
 async fn shadow_rules_are_counted_and_logged_but_never_enforced_and_only_if_asked_for() {
     for is_enabled in [true, false] {
         let logs = Logs::capture();
-        let rig = Setup { validator: Validator::builder().shadow_rules(is_enabled), ..Setup::default() }.start().await;
+        let rig = Setup {
+            validator: Validator::builder().shadow_rules(is_enabled),
+            ..Setup::default()
+        }
+        .start()
+        .await;
         rig.apply_chain(
-            ChainSpec::new("a")
-                .rbac("trial", RbacSpec::allow().policy("p", PolicySpec::any().header("tenant", "red")).shadow()),
+            ChainSpec::new("a").rbac(
+                "trial",
+                RbacSpec::allow()
+                    .policy("p", PolicySpec::any().header("tenant", "red"))
+                    .shadow(),
+            ),
         )
         .await;
         let client = rig.connect().await;
@@ -220,9 +304,26 @@ async fn shadow_rules_are_counted_and_logged_but_never_enforced_and_only_if_aske
         let counts: Vec<_> = stats
             .policies
             .iter()
-            .map(|entry| (entry.policy.as_deref(), entry.shadow, entry.allowed, entry.count))
+            .map(|entry| {
+                (
+                    entry.policy.as_deref(),
+                    entry.shadow,
+                    entry.allowed,
+                    entry.count,
+                )
+            })
             .collect();
-        assert_eq!(counts, if is_enabled { vec![(None, true, false, 2), (Some("p"), true, true, 1)] } else { vec![] });
-        assert_eq!((stats.rpcs_denied, logs.count("would have denied")), (0, 2 * usize::from(is_enabled)));
+        assert_eq!(
+            counts,
+            if is_enabled {
+                vec![(None, true, false, 2), (Some("p"), true, true, 1)]
+            } else {
+                vec![]
+            }
+        );
+        assert_eq!(
+            (stats.rpcs_denied, logs.count("would have denied")),
+            (0, 2 * usize::from(is_enabled))
+        );
     }
 }

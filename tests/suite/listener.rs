@@ -26,34 +26,74 @@ struct Bare {
 
 fn bare(builder: ListenerBuilder, address: &str) -> Bare {
     let identity = Authority::new().issue(&["localhost", FRONTEND]);
-    let xds = MemoryClient::new(Validator::builder().certificate_provider("default", identity.clone()).build());
+    let xds = MemoryClient::new(
+        Validator::builder()
+            .certificate_provider("default", identity.clone())
+            .build(),
+    );
     let listener = builder.build(bind(address), xds.clone()).unwrap();
-    Bare { handle: listener.handle(), address: listener.local_addr(), listener, xds, identity }
+    Bare {
+        handle: listener.handle(),
+        address: listener.local_addr(),
+        listener,
+        xds,
+        identity,
+    }
 }
 
 async fn apply(xds: &MemoryClient, handle: &ListenerHandle, chain: ChainSpec) {
-    handle.active(&xds.set(ListenerSpec::new(handle.status().address()).chain(chain)).unwrap()).await.unwrap();
+    handle
+        .active(
+            &xds.set(ListenerSpec::new(handle.status().address()).chain(chain))
+                .unwrap(),
+        )
+        .await
+        .unwrap();
 }
 
-fn reporting() -> (ListenerBuilder, tokio::sync::mpsc::UnboundedReceiver<Status>) {
+fn reporting() -> (
+    ListenerBuilder,
+    tokio::sync::mpsc::UnboundedReceiver<Status>,
+) {
     let (sender, changes) = tokio::sync::mpsc::unbounded_channel();
-    (XdsListener::builder().on_mode_change(move |status| _ = sender.send(status.clone())), changes)
+    (
+        XdsListener::builder().on_mode_change(move |status| _ = sender.send(status.clone())),
+        changes,
+    )
 }
 
 #[tokio::test]
 async fn outside_serving_clients_are_closed_without_a_byte_though_nobody_accepts() {
-    let Bare { listener: _listener, xds, handle, address, .. } = bare(XdsListener::builder(), "127.0.0.1:0");
+    let Bare {
+        listener: _listener,
+        xds,
+        handle,
+        address,
+        ..
+    } = bare(XdsListener::builder(), "127.0.0.1:0");
     assert_eq!(handle.status().mode(), Mode::Starting);
-    assert_eq!(rest_of(TcpStream::connect(address).await.unwrap()).await, b"");
+    assert_eq!(
+        rest_of(TcpStream::connect(address).await.unwrap()).await,
+        b""
+    );
     xds.remove(&xds.listener_name(address).unwrap());
     assert_eq!(not_serving(&handle).await.kind(), ErrorKind::NotFound);
-    assert_eq!(rest_of(TcpStream::connect(address).await.unwrap()).await, b"");
+    assert_eq!(
+        rest_of(TcpStream::connect(address).await.unwrap()).await,
+        b""
+    );
     assert_eq!(handle.stats().connections.refused["not_serving"], 2);
 }
 
 #[tokio::test]
 async fn any_protocol_can_run_on_a_connection_that_knows_its_chain() {
-    let Bare { mut listener, xds, handle, address, .. } = bare(XdsListener::builder(), "127.0.0.1:0");
+    let Bare {
+        mut listener,
+        xds,
+        handle,
+        address,
+        ..
+    } = bare(XdsListener::builder(), "127.0.0.1:0");
     apply(&xds, &handle, ChainSpec::new("only")).await;
     let mut client = TcpStream::connect(address).await.unwrap();
     let mut connection = listener.accept().await.unwrap();
@@ -71,17 +111,37 @@ async fn any_protocol_can_run_on_a_connection_that_knows_its_chain() {
     connection.write_u8(8).await.unwrap();
     assert_eq!(client.read_u8().await.unwrap(), 8);
     let (read, ()) = tokio::join!(connection.read_u8(), skip(601 * SECOND));
-    assert_eq!(read.unwrap_err().kind(), std::io::ErrorKind::ConnectionAborted);
+    assert_eq!(
+        read.unwrap_err().kind(),
+        std::io::ErrorKind::ConnectionAborted
+    );
 }
 
 #[tokio::test]
 async fn connection_that_would_now_be_refused_fails_at_once_unless_its_owner_drains_it() {
-    let Bare { mut listener, xds, handle, address, .. } = bare(XdsListener::builder(), "127.0.0.1:0");
+    let Bare {
+        mut listener,
+        xds,
+        handle,
+        address,
+        ..
+    } = bare(XdsListener::builder(), "127.0.0.1:0");
     apply(&xds, &handle, ChainSpec::new("a")).await;
-    let _clients = [TcpStream::connect(address).await.unwrap(), TcpStream::connect(address).await.unwrap()];
-    let (mut ordinary, mut drained) = (listener.accept().await.unwrap(), listener.accept().await.unwrap());
+    let _clients = [
+        TcpStream::connect(address).await.unwrap(),
+        TcpStream::connect(address).await.unwrap(),
+    ];
+    let (mut ordinary, mut drained) = (
+        listener.accept().await.unwrap(),
+        listener.accept().await.unwrap(),
+    );
     drained.take_over_drain();
-    apply(&xds, &handle, ChainSpec::new("a").rbac("authz", RbacSpec::allow())).await;
+    apply(
+        &xds,
+        &handle,
+        ChainSpec::new("a").rbac("authz", RbacSpec::allow()),
+    )
+    .await;
     assert!(ordinary.write_u8(1).await.is_err());
     assert!(drained.info().is_draining() && drained.write_u8(1).await.is_ok());
 }
@@ -89,25 +149,45 @@ async fn connection_that_would_now_be_refused_fails_at_once_unless_its_owner_dra
 #[tokio::test]
 async fn bare_listener_closes_what_it_would_leave_unprotected_and_says_why() {
     let logs = Logs::capture();
-    let Bare { mut listener, xds, handle, address, .. } = bare(XdsListener::builder(), "127.0.0.1:0");
-    for chain in [ChainSpec::new("a").tls("default"), ChainSpec::new("a").rbac("authz", RbacSpec::deny())] {
+    let Bare {
+        mut listener,
+        xds,
+        handle,
+        address,
+        ..
+    } = bare(XdsListener::builder(), "127.0.0.1:0");
+    for chain in [
+        ChainSpec::new("a").tls("default"),
+        ChainSpec::new("a").rbac("authz", RbacSpec::deny()),
+    ] {
         apply(&xds, &handle, chain).await;
         tokio::select! {
             accepted = listener.accept() => panic!("{accepted:?}"),
             sent = rest_of(TcpStream::connect(address).await.unwrap()) => assert_eq!(sent, b""),
         }
     }
-    assert_has(logs.text(), &["its chain requires TLS", "its chain has RBAC"]);
+    assert_has(
+        logs.text(),
+        &["its chain requires TLS", "its chain has RBAC"],
+    );
 }
 
 #[tokio::test]
 async fn accept_is_cancel_safe_even_during_a_handshake() {
     let builder = XdsListener::builder().credentials(Credentials::xds_only());
-    let Bare { mut listener, xds, handle, address, identity } = bare(builder, "127.0.0.1:0");
+    let Bare {
+        mut listener,
+        xds,
+        handle,
+        address,
+        identity,
+    } = bare(builder, "127.0.0.1:0");
     apply(&xds, &handle, ChainSpec::new("a").mtls("default")).await;
     let dial = Dial::to(address).identity(&identity);
-    let _clients: Vec<_> =
-        (0..10).map(|_| dial.clone()).map(|dial| tokio::spawn(async move { dial.connect().await })).collect();
+    let _clients: Vec<_> = (0..10)
+        .map(|_| dial.clone())
+        .map(|dial| tokio::spawn(async move { dial.connect().await }))
+        .collect();
     let mut accepted = Vec::new();
     while accepted.len() < 10 {
         tokio::select! {
@@ -116,17 +196,30 @@ async fn accept_is_cancel_safe_even_during_a_handshake() {
             () = tokio::task::yield_now() => {}
         }
     }
-    assert!(accepted.iter().all(|connection| connection.info().spiffe_id() == Some(FRONTEND)));
+    assert!(
+        accepted
+            .iter()
+            .all(|connection| connection.info().spiffe_id() == Some(FRONTEND))
+    );
 }
 
 #[tokio::test]
 async fn plain_tonic_server_serves_the_incoming_stream() {
-    let Bare { listener, xds, handle, address, .. } = bare(XdsListener::builder(), "127.0.0.1:0");
+    let Bare {
+        listener,
+        xds,
+        handle,
+        address,
+        ..
+    } = bare(XdsListener::builder(), "127.0.0.1:0");
     let server = tonic::transport::Server::builder().add_service(EchoServer(describe_or_echo));
     tokio::spawn(server.serve_with_incoming(listener.into_incoming()));
     apply(&xds, &handle, ChainSpec::new("a")).await;
     let mut client = Dial::to(address).connect().await.unwrap();
-    assert_eq!(client.ask("addresses?").await, format!("{} {address}", client.local));
+    assert_eq!(
+        client.ask("addresses?").await,
+        format!("{} {address}", client.local)
+    );
     xds.remove(&xds.listener_name(address).unwrap());
     client.closed().await;
 }
@@ -134,29 +227,63 @@ async fn plain_tonic_server_serves_the_incoming_stream() {
 #[tokio::test]
 async fn policy_layer_gives_a_plain_tonic_server_mtls_and_the_newest_rbac() {
     let builder = XdsListener::builder().credentials(Credentials::xds_only());
-    let Bare { listener, xds, handle, address, identity } = bare(builder, "127.0.0.1:0");
+    let Bare {
+        listener,
+        xds,
+        handle,
+        address,
+        identity,
+    } = bare(builder, "127.0.0.1:0");
     let (policy, incoming) = PolicyLayer::split(listener);
-    let server = || tonic::transport::Server::builder().layer(policy.clone()).add_service(EchoServer(describe_or_echo));
+    let server = || {
+        tonic::transport::Server::builder()
+            .layer(policy.clone())
+            .add_service(EchoServer(describe_or_echo))
+    };
     tokio::spawn(server().serve_with_incoming(incoming));
     let chain = |rbac| ChainSpec::new("a").mtls("default").rbac("authz", rbac);
-    apply(&xds, &handle, chain(RbacSpec::allow().policy("p", PolicySpec::any().principal(FRONTEND)))).await;
-    let client = Dial::to(address).identity(&identity).connect().await.unwrap();
-    assert_eq!(client.ask("addresses?").await, format!("{} {address}", client.local));
+    apply(
+        &xds,
+        &handle,
+        chain(RbacSpec::allow().policy("p", PolicySpec::any().principal(FRONTEND))),
+    )
+    .await;
+    let client = Dial::to(address)
+        .identity(&identity)
+        .connect()
+        .await
+        .unwrap();
+    assert_eq!(
+        client.ask("addresses?").await,
+        format!("{} {address}", client.local)
+    );
     assert_eq!(client.ask("certs?").await, "Some(1)");
     apply(&xds, &handle, chain(RbacSpec::allow())).await;
     assert_eq!(client.code(&Call::unary()).await, Code::PermissionDenied);
 
     let elsewhere = bind("127.0.0.1:0");
     let dial = Dial::to(elsewhere.local_addr().unwrap());
-    tokio::spawn(server().serve_with_incoming(tonic::transport::server::TcpIncoming::from(elsewhere)));
-    assert_eq!(dial.code(&Call::unary()).await, Some(Code::PermissionDenied));
+    tokio::spawn(
+        server().serve_with_incoming(tonic::transport::server::TcpIncoming::from(elsewhere)),
+    );
+    assert_eq!(
+        dial.code(&Call::unary()).await,
+        Some(Code::PermissionDenied)
+    );
 }
 
 #[tokio::test]
 async fn policy_layer_stops_admitting_five_seconds_into_a_drain_that_was_taken_over() {
-    let Bare { listener, xds, handle, address, .. } = bare(XdsListener::builder(), "127.0.0.1:0");
+    let Bare {
+        listener,
+        xds,
+        handle,
+        address,
+        ..
+    } = bare(XdsListener::builder(), "127.0.0.1:0");
     let (policy, incoming) = PolicyLayer::split(listener);
-    let incoming = incoming.map(|accepted| accepted.inspect(|connection| connection.get_ref().take_over_drain()));
+    let incoming = incoming
+        .map(|accepted| accepted.inspect(|connection| connection.get_ref().take_over_drain()));
     tokio::spawn(
         tonic::transport::Server::builder()
             .layer(policy)
@@ -165,7 +292,12 @@ async fn policy_layer_stops_admitting_five_seconds_into_a_drain_that_was_taken_o
     );
     apply(&xds, &handle, ChainSpec::new("a")).await;
     let client = Dial::to(address).connect().await.unwrap();
-    apply(&xds, &handle, ChainSpec::new("a").rbac("authz", RbacSpec::allow())).await;
+    apply(
+        &xds,
+        &handle,
+        ChainSpec::new("a").rbac("authz", RbacSpec::allow()),
+    )
+    .await;
     assert_eq!(client.code(&Call::unary()).await, Code::Ok);
     skip(6 * SECOND).await;
     assert_eq!(client.code(&Call::unary()).await, Code::Unavailable);
@@ -178,37 +310,79 @@ async fn address_is_compared_by_value_and_port_zero_matches_any() {
         ("127.0.0.2:0", "::ffff:127.0.0.2", false),
         ("127.0.0.2:0", "127.0.0.2", true),
     ] {
-        let Bare { listener: _listener, xds, handle, address, .. } = bare(XdsListener::builder(), bound);
-        assert_eq!(xds.watched(), [format!("grpc/server?xds.resource.listening_address={address}")]);
+        let Bare {
+            listener: _listener,
+            xds,
+            handle,
+            address,
+            ..
+        } = bare(XdsListener::builder(), bound);
+        assert_eq!(
+            xds.watched(),
+            [format!(
+                "grpc/server?xds.resource.listening_address={address}"
+            )]
+        );
         let mut listener = json::listener(address, json!([json::chain(json!({}))]));
         listener["address"]["socketAddress"] =
             json!({"address": written, "portValue": if any_port { 0 } else { address.port() }});
         xds.set(json::resource(&listener)).unwrap();
-        assert_eq!(handle.wait_for(|status| status.mode() != Mode::Starting).await.unwrap().mode(), Mode::Serving);
+        assert_eq!(
+            handle
+                .wait_for(|status| status.mode() != Mode::Starting)
+                .await
+                .unwrap()
+                .mode(),
+            Mode::Serving
+        );
     }
 }
 
 #[tokio::test]
-async fn listener_for_another_address_or_for_clients_is_not_served_and_the_cause_says_where_to_look() {
+async fn listener_for_another_address_or_for_clients_is_not_served_and_the_cause_says_where_to_look()
+ {
     let plane = ControlPlane::start().await.unwrap();
     let (address, handle) = serve(plane.client(), "127.0.0.1:0");
     let at = |ip: &str, port: Option<u16>| json!({"address": {"socketAddress": {"address": ip, "portValue": port}}});
     let port = Some(address.port());
     for (fields, meant_for) in [
-        (at("127.0.0.9", port), format!("127.0.0.9:{}", address.port())),
+        (
+            at("127.0.0.9", port),
+            format!("127.0.0.9:{}", address.port()),
+        ),
         (at("0.0.0.0", port), "0.0.0.0".into()),
         (at("127.0.0.1", Some(1)), "127.0.0.1:1,".into()),
         (at("127.0.0.1", None), "no port".into()),
         (at("localhost", port), "not an IP address".into()),
         (json!({"apiListener": {}}), "clients".into()),
     ] {
-        let listener = json::with(json::listener(address, json!([json::chain(json!({}))])), fields);
-        assert_eq!(plane.reply(&plane.set(json::resource(&listener))).await, Ok(()));
-        let status =
-            handle.wait_for(|status| status.cause().is_some_and(|cause| cause.to_string().contains(&meant_for))).await;
+        let listener = json::with(
+            json::listener(address, json!([json::chain(json!({}))])),
+            fields,
+        );
+        assert_eq!(
+            plane.reply(&plane.set(json::resource(&listener))).await,
+            Ok(())
+        );
+        let status = handle
+            .wait_for(|status| {
+                status
+                    .cause()
+                    .is_some_and(|cause| cause.to_string().contains(&meant_for))
+            })
+            .await;
         let cause = status.unwrap().cause().unwrap().clone();
         assert_eq!(cause.kind(), ErrorKind::AddressMismatch);
-        assert_has(cause, &[&format!("bound to {address}"), "grpc/server?", "test-node", plane.server_uri(), "check"]);
+        assert_has(
+            cause,
+            &[
+                &format!("bound to {address}"),
+                "grpc/server?",
+                "test-node",
+                plane.server_uri(),
+                "check",
+            ],
+        );
         assert!(Dial::to(address).is_refused().await);
     }
 }
@@ -216,7 +390,13 @@ async fn listener_for_another_address_or_for_clients_is_not_served_and_the_cause
 #[tokio::test]
 async fn callback_hears_each_change_once_in_order_and_nothing_after_close() {
     let (builder, mut changes) = reporting();
-    let Bare { listener, xds, handle, address, .. } = bare(builder, "127.0.0.1:0");
+    let Bare {
+        listener,
+        xds,
+        handle,
+        address,
+        ..
+    } = bare(builder, "127.0.0.1:0");
     assert!(xds.set(ListenerSpec::new(address)).is_err());
     let first = changes.recv().await.unwrap();
     assert_eq!((first.address(), first.mode()), (address, Mode::NotServing));
@@ -226,22 +406,39 @@ async fn callback_hears_each_change_once_in_order_and_nothing_after_close() {
         apply(&xds, &handle, ChainSpec::new(name)).await;
     }
     assert!(xds.set(ListenerSpec::new(address)).is_err());
-    assert_eq!(handle.wait_for(|status| status.ambient_error().is_some()).await.unwrap().mode(), Mode::Serving);
+    assert_eq!(
+        handle
+            .wait_for(|status| status.ambient_error().is_some())
+            .await
+            .unwrap()
+            .mode(),
+        Mode::Serving
+    );
     xds.remove(&xds.listener_name(address).unwrap());
     assert_eq!(changes.recv().await.unwrap().mode(), Mode::Serving);
-    assert_eq!(changes.recv().await.unwrap().cause().unwrap().kind(), ErrorKind::NotFound);
+    assert_eq!(
+        changes.recv().await.unwrap().cause().unwrap().kind(),
+        ErrorKind::NotFound
+    );
 
     listener.close().await;
     assert!(TcpStream::connect(address).await.is_err());
     assert_eq!(xds.watched(), [""; 0]);
-    xds.set(ListenerSpec::new(address).chain(ChainSpec::new("late"))).unwrap();
+    xds.set(ListenerSpec::new(address).chain(ChainSpec::new("late")))
+        .unwrap();
     assert_eq!(changes.recv().await, None);
-    assert_eq!(handle.serving().await.unwrap_err().kind(), ErrorKind::Closed);
+    assert_eq!(
+        handle.serving().await.unwrap_err().kind(),
+        ErrorKind::Closed
+    );
 }
 
 #[tokio::test]
 async fn blocked_or_panicking_callback_harms_nothing_and_gets_the_newest_changes() {
-    let ((release, blocked), (sender, mut seen)) = (mpsc::channel::<()>(), tokio::sync::mpsc::unbounded_channel());
+    let ((release, blocked), (sender, mut seen)) = (
+        mpsc::channel::<()>(),
+        tokio::sync::mpsc::unbounded_channel(),
+    );
     let rig = Rig::with(XdsListener::builder().on_mode_change(move |status| {
         let _ = blocked.recv();
         sender.send(status.version().map(str::to_owned)).unwrap();
@@ -264,16 +461,35 @@ async fn blocked_or_panicking_callback_harms_nothing_and_gets_the_newest_changes
 #[tokio::test]
 async fn chains_are_chosen_by_address_and_a_miss_closes_only_that_connection() {
     let logs = Logs::capture();
-    let rig = Setup { bind: "[::]:0", ..Setup::default() }.start().await;
+    let rig = Setup {
+        bind: "[::]:0",
+        ..Setup::default()
+    }
+    .start()
+    .await;
     let chains = [
-        ChainSpec::new("near").destination("127.0.0.2/32").source("127.0.0.8/30"),
+        ChainSpec::new("near")
+            .destination("127.0.0.2/32")
+            .source("127.0.0.8/30"),
         ChainSpec::new("v4").destination("127.0.0.0/8"),
         ChainSpec::new("v6").source("::/0"),
     ];
-    rig.apply(chains.into_iter().fold(rig.spec(), ListenerSpec::chain)).await;
-    assert_eq!(rig.dial().at("127.0.0.2").from("127.0.0.7").chain().await, None);
+    rig.apply(chains.into_iter().fold(rig.spec(), ListenerSpec::chain))
+        .await;
+    assert_eq!(
+        rig.dial().at("127.0.0.2").from("127.0.0.7").chain().await,
+        None
+    );
     assert_has(logs.text(), &["removed by source_prefix_ranges"]);
-    assert_eq!(rig.dial().at("127.0.0.2").from("127.0.0.9").chain().await.unwrap(), "near");
+    assert_eq!(
+        rig.dial()
+            .at("127.0.0.2")
+            .from("127.0.0.9")
+            .chain()
+            .await
+            .unwrap(),
+        "near"
+    );
     assert_eq!(rig.dial().chain().await.unwrap(), "v4");
     assert_eq!(rig.dial().at("::1").chain().await.unwrap(), "v6");
 }
@@ -283,7 +499,10 @@ async fn new_listener_waits_for_its_routes_and_route_updates_drain_nobody() {
     let rig = Rig::start().await;
     let routes = |host| RoutesSpec::new("r").host(host, [RouteSpec::prefix("/")]);
     rig.apply_chain(ChainSpec::new("old")).await;
-    let version = rig.xds.set(rig.spec().chain(ChainSpec::new("new").rds("r"))).unwrap();
+    let version = rig
+        .xds
+        .set(rig.spec().chain(ChainSpec::new("new").rds("r")))
+        .unwrap();
     until(async || rig.xds.watched().contains(&"r".into())).await;
     assert_eq!(rig.dial().chain().await.unwrap(), "old");
     rig.xds.set(routes("echo.test")).unwrap();
@@ -292,16 +511,28 @@ async fn new_listener_waits_for_its_routes_and_route_updates_drain_nobody() {
     let mut client = rig.connect().await;
     assert_eq!(client.ask("chain?").await, "new");
     let version = rig.xds.set(routes("other.test")).unwrap();
-    rig.handle.wait_for(|status| status.routes_version("r") == Some(&version)).await.unwrap();
+    rig.handle
+        .wait_for(|status| status.routes_version("r") == Some(&version))
+        .await
+        .unwrap();
     assert_eq!(client.code(&Call::unary()).await, Code::Unavailable);
-    assert_eq!(client.code(&Call::unary().authority("other.test")).await, Code::Ok);
+    assert_eq!(
+        client.code(&Call::unary().authority("other.test")).await,
+        Code::Ok
+    );
     assert!(client.is_undisturbed().await);
 
-    let version = rig.xds.set(rig.spec().chain(ChainSpec::new("new").rds("never"))).unwrap();
+    let version = rig
+        .xds
+        .set(rig.spec().chain(ChainSpec::new("new").rds("never")))
+        .unwrap();
     until(async || rig.xds.watched().contains(&"never".into())).await;
     skip(61 * SECOND).await;
     rig.handle.active(&version).await.unwrap();
-    assert_eq!(rig.dial().code(&Call::unary()).await, Some(Code::Unavailable));
+    assert_eq!(
+        rig.dial().code(&Call::unary()).await,
+        Some(Code::Unavailable)
+    );
     rig.delete().await;
     until(async || rig.xds.watched().len() == 1).await;
 }
@@ -327,8 +558,13 @@ async fn client_that_panics_stops_the_listener_instead_of_freezing_its_policy() 
     let sender = WatchSender::new();
     let mut listener = XdsListener::new(bind("127.0.0.1:0"), Faulty(sender.clone())).unwrap();
     let spec = ListenerSpec::new(listener.local_addr());
-    let send =
-        |chain| sender.send(Validator::default().listener(Resource::from(spec.clone().chain(chain)).bytes()).unwrap());
+    let send = |chain| {
+        sender.send(
+            Validator::default()
+                .listener(Resource::from(spec.clone().chain(chain)).bytes())
+                .unwrap(),
+        )
+    };
     send(ChainSpec::new("a"));
     listener.handle().serving().await.unwrap();
     send(ChainSpec::new("a").rds("r"));
@@ -347,32 +583,54 @@ async fn broken_socket_ends_the_stream_and_is_published_as_the_cause() {
     same_socket.shutdown(std::net::Shutdown::Both).unwrap();
     assert!(listener.into_incoming().next().await.is_none());
     assert_eq!(changes.recv().await.unwrap().mode(), Mode::Serving);
-    assert_eq!(changes.recv().await.unwrap().cause().unwrap().kind(), ErrorKind::Socket);
+    assert_eq!(
+        changes.recv().await.unwrap().cause().unwrap().kind(),
+        ErrorKind::Socket
+    );
 }
 
 #[tokio::test]
 async fn out_of_descriptors_it_backs_off_says_so_and_recovers() {
-    let None = in_child("ulimit -n 100") else { return };
+    let None = in_child("ulimit -n 100") else {
+        return;
+    };
     let (logs, rig) = (Logs::capture(), Rig::start().await);
     rig.apply_chain(ChainSpec::new("a")).await;
-    let (earlier, socket) = (rig.connect().await, tokio::net::TcpSocket::new_v4().unwrap());
+    let (earlier, socket) = (
+        rig.connect().await,
+        tokio::net::TcpSocket::new_v4().unwrap(),
+    );
     let hoard: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
     let began = std::time::Instant::now();
     let waiting = socket.connect(rig.address).await.unwrap();
     until(async || rig.handle.stats().accept_errors >= 8).await;
     // The waits between eight attempts. A loop that spins gets there at once.
     assert!(began.elapsed() >= Duration::from_millis(5 + 10 + 20 + 40 + 80 + 160 + 320));
-    assert_has(logs.text(), &["cannot accept connections", "Too many open files"]);
+    assert_has(
+        logs.text(),
+        &["cannot accept connections", "Too many open files"],
+    );
     assert_eq!(earlier.ask("still").await, "still");
 
     drop(hoard);
-    assert_eq!(rig.dial().handshake(waiting, rig.address).await.unwrap().ask("again").await, "again");
+    assert_eq!(
+        rig.dial()
+            .handshake(waiting, rig.address)
+            .await
+            .unwrap()
+            .ask("again")
+            .await,
+        "again"
+    );
 }
 
 #[tokio::test]
 async fn shutdown_cuts_a_backoff_short() {
-    let None = in_child("ulimit -n 100") else { return };
-    let mut rig = Rig::with(XdsListener::builder().accept_backoff(3600 * SECOND, 3600 * SECOND)).await;
+    let None = in_child("ulimit -n 100") else {
+        return;
+    };
+    let mut rig =
+        Rig::with(XdsListener::builder().accept_backoff(3600 * SECOND, 3600 * SECOND)).await;
     rig.apply_chain(ChainSpec::new("a")).await;
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     let _hoard: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
@@ -385,7 +643,12 @@ async fn shutdown_cuts_a_backoff_short() {
 #[tokio::test]
 async fn caps_on_connections_and_handshakes_refuse_at_once_and_name_themselves() {
     let logs = Logs::capture();
-    let rig = Rig::with(XdsListener::builder().max_connections(2).max_pending_handshakes(1)).await;
+    let rig = Rig::with(
+        XdsListener::builder()
+            .max_connections(2)
+            .max_pending_handshakes(1),
+    )
+    .await;
     rig.apply_chain(ChainSpec::new("a")).await;
     let (_first, silent) = (rig.connect().await, rig.dial().tcp().await.unwrap());
     assert!(rig.dial().is_refused().await);
@@ -404,9 +667,15 @@ async fn bind_options_share_a_port_and_choose_the_stacks() {
     let first = shared.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let address = first.local_addr().unwrap();
     assert!(shared.bind(address).is_ok());
-    assert_has(BindOptions::new().bind(address).unwrap_err(), &[&address.to_string()]);
+    assert_has(
+        BindOptions::new().bind(address).unwrap_err(),
+        &[&address.to_string()],
+    );
     for is_dual in [true, false] {
-        let socket = BindOptions::new().dual_stack(is_dual).bind("[::]:0".parse().unwrap()).unwrap();
+        let socket = BindOptions::new()
+            .dual_stack(is_dual)
+            .bind("[::]:0".parse().unwrap())
+            .unwrap();
         assert_eq!(socket2::SockRef::from(&socket).only_v6().unwrap(), !is_dual);
     }
 }
@@ -414,7 +683,13 @@ async fn bind_options_share_a_port_and_choose_the_stacks() {
 #[tokio::test]
 async fn reuse_address_reaches_the_socket() {
     for enabled in [false, true] {
-        let socket = BindOptions::new().reuse_address(enabled).bind("127.0.0.1:0".parse().unwrap()).unwrap();
-        assert_eq!(socket2::SockRef::from(&socket).reuse_address().unwrap(), enabled);
+        let socket = BindOptions::new()
+            .reuse_address(enabled)
+            .bind("127.0.0.1:0".parse().unwrap())
+            .unwrap();
+        assert_eq!(
+            socket2::SockRef::from(&socket).reuse_address().unwrap(),
+            enabled
+        );
     }
 }

@@ -15,27 +15,70 @@ use xds_listener::*;
 use crate::support::*;
 
 pub(crate) fn serve_admin(admin: Admin) -> (SocketAddr, Channel) {
-    let incoming = tonic::transport::server::TcpIncoming::from(bind("127.0.0.1:0")).with_nodelay(Some(true));
+    let incoming =
+        tonic::transport::server::TcpIncoming::from(bind("127.0.0.1:0")).with_nodelay(Some(true));
     let address = incoming.local_addr().unwrap();
-    tokio::spawn(tonic::transport::Server::builder().add_routes(admin.into_routes()).serve_with_incoming(incoming));
-    (address, Channel::from_shared(format!("http://{address}")).unwrap().connect_lazy())
+    tokio::spawn(
+        tonic::transport::Server::builder()
+            .add_routes(admin.into_routes())
+            .serve_with_incoming(incoming),
+    );
+    (
+        address,
+        Channel::from_shared(format!("http://{address}"))
+            .unwrap()
+            .connect_lazy(),
+    )
 }
 
 #[tokio::test]
 async fn health_follows_the_mode_and_goes_lame_before_the_socket_closes() {
-    let mut rig =
-        Setup { server: echo_server(Credentials::xds_only()).lame_duck(30 * SECOND), ..Setup::default() }.start().await;
-    let mut health = HealthClient::new(serve_admin(Admin::new().listener(rig.handle.clone()).service_name("echo")).1);
-    let about = |service: &str| HealthCheckRequest { service: service.into() };
-    assert_eq!(health.check(about("other")).await.unwrap_err().code(), Code::NotFound);
-    let unknown = health.watch(about("other")).await.unwrap().into_inner().message().await;
-    assert_eq!(unknown.unwrap().unwrap().status(), ServingStatus::ServiceUnknown);
+    let mut rig = Setup {
+        server: echo_server(Credentials::xds_only()).lame_duck(30 * SECOND),
+        ..Setup::default()
+    }
+    .start()
+    .await;
+    let mut health = HealthClient::new(
+        serve_admin(
+            Admin::new()
+                .listener(rig.handle.clone())
+                .service_name("echo"),
+        )
+        .1,
+    );
+    let about = |service: &str| HealthCheckRequest {
+        service: service.into(),
+    };
+    assert_eq!(
+        health.check(about("other")).await.unwrap_err().code(),
+        Code::NotFound
+    );
+    let unknown = health
+        .watch(about("other"))
+        .await
+        .unwrap()
+        .into_inner()
+        .message()
+        .await;
+    assert_eq!(
+        unknown.unwrap().unwrap().status(),
+        ServingStatus::ServiceUnknown
+    );
     let mut changes = health.watch(about("")).await.unwrap().into_inner();
     let mut next = async || changes.message().await.unwrap().unwrap().status();
     assert_eq!(next().await, ServingStatus::NotServing);
     rig.apply_chain(ChainSpec::new("a").mtls("default")).await;
     assert_eq!(next().await, ServingStatus::Serving);
-    assert_eq!(health.check(about("echo")).await.unwrap().into_inner().status(), ServingStatus::Serving);
+    assert_eq!(
+        health
+            .check(about("echo"))
+            .await
+            .unwrap()
+            .into_inner()
+            .status(),
+        ServingStatus::Serving
+    );
 
     rig.stop = None;
     assert_eq!(next().await, ServingStatus::NotServing);
@@ -51,58 +94,133 @@ async fn csds_and_client_metrics_show_the_resource_in_use_and_the_rejected_one()
     let client = plane.client();
     let (address, _) = serve(client.clone(), "127.0.0.1:0");
     let good = Resource::from(ListenerSpec::new(address).chain(ChainSpec::new("a")));
-    let with_unknown_field = Resource::new(Resource::LISTENER, good.name(), [good.bytes(), &[0xf8, 0x7f, 1]].concat());
-    plane.reply(&plane.set(with_unknown_field.clone())).await.unwrap();
-    plane.reply(&plane.set(ListenerSpec::new(address))).await.unwrap_err();
+    let with_unknown_field = Resource::new(
+        Resource::LISTENER,
+        good.name(),
+        [good.bytes(), &[0xf8, 0x7f, 1]].concat(),
+    );
+    plane
+        .reply(&plane.set(with_unknown_field.clone()))
+        .await
+        .unwrap();
+    plane
+        .reply(&plane.set(ListenerSpec::new(address)))
+        .await
+        .unwrap_err();
 
-    let mut csds = ClientStatusDiscoveryServiceClient::new(serve_admin(Admin::new().client(client.clone())).1);
-    let fetched = csds.fetch_client_status(ClientStatusRequest::default()).await.unwrap().into_inner();
+    let mut csds =
+        ClientStatusDiscoveryServiceClient::new(serve_admin(Admin::new().client(client.clone())).1);
+    let fetched = csds
+        .fetch_client_status(ClientStatusRequest::default())
+        .await
+        .unwrap()
+        .into_inner();
     let entry = &fetched.config[0].generic_xds_configs[0];
-    assert_eq!((entry.client_status().as_str_name(), &*entry.version_info), ("NACKED", "1"));
-    assert_eq!(entry.xds_config.as_ref().unwrap().value, with_unknown_field.bytes());
+    assert_eq!(
+        (entry.client_status().as_str_name(), &*entry.version_info),
+        ("NACKED", "1")
+    );
+    assert_eq!(
+        entry.xds_config.as_ref().unwrap().value,
+        with_unknown_field.bytes()
+    );
     assert_eq!(entry.error_state.as_ref().unwrap().version_info, "2");
     let requests = [
         ClientStatusRequest::default(),
-        ClientStatusRequest { node_matchers: vec![Default::default()], ..Default::default() },
+        ClientStatusRequest {
+            node_matchers: vec![Default::default()],
+            ..Default::default()
+        },
     ];
-    let mut streamed = csds.stream_client_status(tokio_stream::iter(requests)).await.unwrap().into_inner();
+    let mut streamed = csds
+        .stream_client_status(tokio_stream::iter(requests))
+        .await
+        .unwrap()
+        .into_inner();
     assert_eq!(streamed.message().await.unwrap(), Some(fetched));
-    assert_eq!(streamed.message().await.unwrap_err().code(), Code::InvalidArgument);
+    assert_eq!(
+        streamed.message().await.unwrap_err().code(),
+        Code::InvalidArgument
+    );
 
     let (stats, listener) = (client.stats(), "envoy.config.listener.v3.Listener");
     let server = &stats.control_planes[plane.server_uri()];
     assert_eq!(
-        (server.connected, server.failures, server.valid_updates[listener], server.invalid_updates[listener]),
+        (
+            server.connected,
+            server.failures,
+            server.valid_updates[listener],
+            server.invalid_updates[listener]
+        ),
         (true, 0, 1, 1)
     );
-    assert_eq!((&*stats.resources[0].cache_state, stats.resources[0].count), ("nacked_but_cached", 1));
+    assert_eq!(
+        (&*stats.resources[0].cache_state, stats.resources[0].count),
+        ("nacked_but_cached", 1)
+    );
 }
 
 #[tokio::test]
 async fn counters_are_by_chain_and_policy_and_their_labels_go_with_the_configuration() {
     let (logs, rig) = (Logs::capture(), Rig::start().await);
-    let deny = RbacSpec::deny().policy("no\nstreams", PolicySpec::any().path(crate::echo::STREAMING));
+    let deny = RbacSpec::deny().policy(
+        "no\nstreams",
+        PolicySpec::any().path(crate::echo::STREAMING),
+    );
     let routes = RoutesSpec::new("r").host("echo.test", [RouteSpec::prefix("/")]);
-    let plain = ChainSpec::new("plain").source("127.0.0.1/32").rbac("authz", deny).routes(routes);
-    rig.apply(rig.spec().chain(plain).chain(ChainSpec::new("secure").source("127.0.0.2/32").tls("default"))).await;
+    let plain = ChainSpec::new("plain")
+        .source("127.0.0.1/32")
+        .rbac("authz", deny)
+        .routes(routes);
+    rig.apply(
+        rig.spec().chain(plain).chain(
+            ChainSpec::new("secure")
+                .source("127.0.0.2/32")
+                .tls("default"),
+        ),
+    )
+    .await;
     let client = rig.connect().await;
     for _ in 0..50 {
-        assert_eq!(client.code(&Call::streaming()).await, Code::PermissionDenied);
-        assert_eq!(client.code(&Call::unary().authority("other")).await, Code::Unavailable);
+        assert_eq!(
+            client.code(&Call::streaming()).await,
+            Code::PermissionDenied
+        );
+        assert_eq!(
+            client.code(&Call::unary().authority("other")).await,
+            Code::Unavailable
+        );
     }
-    assert!(rig.dial().from("127.0.0.2").is_refused().await && rig.dial().from("127.0.0.3").is_refused().await);
+    assert!(
+        rig.dial().from("127.0.0.2").is_refused().await
+            && rig.dial().from("127.0.0.3").is_refused().await
+    );
     until(async || rig.handle.stats().connections.open == 1).await;
 
     let stats = rig.handle.stats();
-    assert_eq!((stats.mode, stats.rpcs_denied, stats.rpcs_unroutable), (Mode::Serving, 50, 50));
     assert_eq!(
-        (&*stats.policies[0].filter, stats.policies[0].policy.as_deref(), stats.policies[0].count),
+        (stats.mode, stats.rpcs_denied, stats.rpcs_unroutable),
+        (Mode::Serving, 50, 50)
+    );
+    assert_eq!(
+        (
+            &*stats.policies[0].filter,
+            stats.policies[0].policy.as_deref(),
+            stats.policies[0].count
+        ),
         ("authz", Some("no\nstreams"), 50)
     );
     let chains: Vec<_> = stats
         .chains
         .iter()
-        .map(|(name, counts)| (&**name, counts.accepted, counts.open, counts.handshake_failures))
+        .map(|(name, counts)| {
+            (
+                &**name,
+                counts.accepted,
+                counts.open,
+                counts.handshake_failures,
+            )
+        })
         .collect();
     assert_eq!(chains, [("plain", 1, 1, 0), ("secure", 1, 0, 1)]);
     assert_eq!(stats.connections.refused["no_filter_chain"], 1);
@@ -116,10 +234,20 @@ async fn counters_are_by_chain_and_policy_and_their_labels_go_with_the_configura
     rig.apply_chain(ChainSpec::new("new")).await;
     let stats = rig.handle.stats();
     assert_eq!(
-        (stats.chains.keys().collect::<Vec<_>>(), stats.chains["plain"].draining),
+        (
+            stats.chains.keys().collect::<Vec<_>>(),
+            stats.chains["plain"].draining
+        ),
         (vec![&"plain".to_owned()], 1)
     );
-    assert_eq!((stats.policies.len(), stats.rpcs_denied, stats.connections.accepted), (0, 50, 2));
+    assert_eq!(
+        (
+            stats.policies.len(),
+            stats.rpcs_denied,
+            stats.connections.accepted
+        ),
+        (0, 50, 2)
+    );
 }
 
 #[tokio::test]

@@ -23,11 +23,18 @@ fn open_with(address: std::net::SocketAddr, bytes: &[&[u8]]) -> (Frames, std::ne
     let mut stream = std::net::TcpStream::connect(address).unwrap();
     stream.write_all(&bytes.concat()).unwrap();
     stream.set_nonblocking(true).unwrap();
-    (Frames(TcpStream::from_std(stream.try_clone().unwrap()).unwrap()), stream)
+    (
+        Frames(TcpStream::from_std(stream.try_clone().unwrap()).unwrap()),
+        stream,
+    )
 }
 
 fn request(is_complete: bool) -> Vec<u8> {
-    [headers(1, UNARY, &[(":authority", "a")]), frame(DATA, is_complete.into(), 1, &[0; 5])].concat()
+    [
+        headers(1, UNARY, &[(":authority", "a")]),
+        frame(DATA, is_complete.into(), 1, &[0; 5]),
+    ]
+    .concat()
 }
 
 async fn serving() -> Rig {
@@ -38,15 +45,27 @@ async fn serving() -> Rig {
 
 #[tokio::test]
 async fn request_that_comes_with_the_preface_is_answered_along_with_the_settings() {
-    let (xds, (sockets, socket), (seen, had_arrived)) = (MemoryClient::default(), mpsc::channel(), mpsc::channel());
+    let (xds, (sockets, socket), (seen, had_arrived)) =
+        (MemoryClient::default(), mpsc::channel(), mpsc::channel());
     let listener = XdsListener::new(bind("127.0.0.1:0"), xds.clone()).unwrap();
-    let (address, socket) = (listener.local_addr(), Arc::new(parking_lot::Mutex::new(socket)));
-    listener.handle().active(&xds.set(ListenerSpec::new(address).chain(ChainSpec::new("a"))).unwrap()).await.unwrap();
-    let service = crate::echo::EchoServer::default().map_request(move |request: http::Request<Body>| {
-        let client: std::net::TcpStream = socket.lock().recv().unwrap();
-        seen.send(client.peek(&mut [0]).is_ok()).unwrap();
-        request
-    });
+    let (address, socket) = (
+        listener.local_addr(),
+        Arc::new(parking_lot::Mutex::new(socket)),
+    );
+    listener
+        .handle()
+        .active(
+            &xds.set(ListenerSpec::new(address).chain(ChainSpec::new("a")))
+                .unwrap(),
+        )
+        .await
+        .unwrap();
+    let service =
+        crate::echo::EchoServer::default().map_request(move |request: http::Request<Body>| {
+            let client: std::net::TcpStream = socket.lock().recv().unwrap();
+            seen.send(client.peek(&mut [0]).is_ok()).unwrap();
+            request
+        });
     let server = XdsServer::builder(Credentials::xds_or_plaintext());
     tokio::spawn(server.serve_service(listener, service, std::future::pending()));
 
@@ -63,7 +82,11 @@ async fn settings_never_wait_for_the_client_or_for_a_handler() {
     let whole = [PREFACE, &request(true)].concat();
     for sent in 0..whole.len() {
         let (mut client, _) = open_with(rig.address, &[&whole[..sent]]);
-        assert_eq!(client.next().await.unwrap().kind, SETTINGS, "after {sent} bytes");
+        assert_eq!(
+            client.next().await.unwrap().kind,
+            SETTINGS,
+            "after {sent} bytes"
+        );
         client.send(&whole[sent..]).await;
         assert!(client.is_served(1).await, "after {sent} bytes");
     }
@@ -75,7 +98,9 @@ async fn settings_never_wait_for_the_client_or_for_a_handler() {
 #[tokio::test]
 async fn long_opening_is_answered_whole_and_in_order() {
     let rig = serving().await;
-    let pings: Vec<_> = (0..2000u64).flat_map(|number| frame(PING, 0, 0, &number.to_be_bytes())).collect();
+    let pings: Vec<_> = (0..2000u64)
+        .flat_map(|number| frame(PING, 0, 0, &number.to_be_bytes()))
+        .collect();
     let (mut client, _) = open_with(rig.address, &[PREFACE, &pings, &request(true)]);
     assert_eq!(client.next().await.unwrap().kind, SETTINGS);
     for number in 0..2000 {
@@ -90,7 +115,10 @@ async fn protocol_error_in_the_opening_is_reported_before_the_close() {
     let rig = serving().await;
     let (mut client, _) = open_with(rig.address, &[PREFACE, &frame(DATA, 0, 0, b"on stream 0")]);
     assert_eq!(client.next().await.unwrap().kind, SETTINGS);
-    assert_eq!(client.next_of(GOAWAY).await.unwrap().word(4), PROTOCOL_ERROR);
+    assert_eq!(
+        client.next_of(GOAWAY).await.unwrap().word(4),
+        PROTOCOL_ERROR
+    );
     client.closed().await;
 }
 
@@ -112,19 +140,43 @@ impl http_body::Body for Endless {
 
 #[tokio::test]
 async fn client_that_never_reads_holds_back_a_response_that_began_in_the_opening() {
-    let (xds, socket, taken) = (MemoryClient::default(), bind("127.0.0.1:0"), Arc::<AtomicUsize>::default());
-    socket2::SockRef::from(&socket).set_send_buffer_size(4096).unwrap();
+    let (xds, socket, taken) = (
+        MemoryClient::default(),
+        bind("127.0.0.1:0"),
+        Arc::<AtomicUsize>::default(),
+    );
+    socket2::SockRef::from(&socket)
+        .set_send_buffer_size(4096)
+        .unwrap();
     let listener = XdsListener::new(socket, xds.clone()).unwrap();
     let (address, counter) = (listener.local_addr(), taken.clone());
-    listener.handle().active(&xds.set(ListenerSpec::new(address).chain(ChainSpec::new("a"))).unwrap()).await.unwrap();
-    let reply = move |_| std::future::ready(Ok::<_, Infallible>(http::Response::new(Endless(counter.clone()))));
+    listener
+        .handle()
+        .active(
+            &xds.set(ListenerSpec::new(address).chain(ChainSpec::new("a")))
+                .unwrap(),
+        )
+        .await
+        .unwrap();
+    let reply = move |_| {
+        std::future::ready(Ok::<_, Infallible>(http::Response::new(Endless(
+            counter.clone(),
+        ))))
+    };
     let server = XdsServer::builder(Credentials::xds_or_plaintext());
     tokio::spawn(server.serve_service(listener, tower::service_fn(reply), std::future::pending()));
 
     // The largest frames, and windows of 32 MiB.
     let settings = frame(SETTINGS, 0, 0, b"\0\x05\0\xff\xff\xff\0\x04\x02\0\0\0");
-    let (mut client, _) =
-        open_with(address, &[PREFACE, &settings, &frame(WINDOW_UPDATE, 0, 0, b"\x02\0\0\0"), &request(true)]);
+    let (mut client, _) = open_with(
+        address,
+        &[
+            PREFACE,
+            &settings,
+            &frame(WINDOW_UPDATE, 0, 0, b"\x02\0\0\0"),
+            &request(true),
+        ],
+    );
     for _ in 0..100 {
         client.send(&frame(PING, 0, 0, &[0; 8])).await;
         tokio::task::yield_now().await;

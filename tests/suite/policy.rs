@@ -13,16 +13,25 @@ use crate::support::json::*;
 use crate::support::*;
 
 async fn apply(rig: &Rig, chain: Value) -> Client {
-    rig.apply(resource(&listener(rig.address, json!([chain])))).await;
+    rig.apply(resource(&listener(rig.address, json!([chain]))))
+        .await;
     rig.connect().await
 }
 
 /// Holds one permission against calls that it must match and calls that it must not, under DENY.
 async fn check(rig: &Rig, permission: Value, hits: &[Call], misses: &[Call]) {
-    let client = apply(rig, guarded(&[rules("DENY", permission.clone(), anything())])).await;
+    let client = apply(
+        rig,
+        guarded(&[rules("DENY", permission.clone(), anything())]),
+    )
+    .await;
     for (calls, is_hit) in [(hits, true), (misses, false)] {
         for call in calls {
-            assert_eq!(client.code(call).await == Code::PermissionDenied, is_hit, "{permission} {call:?}");
+            assert_eq!(
+                client.code(call).await == Code::PermissionDenied,
+                is_hit,
+                "{permission} {call:?}"
+            );
         }
     }
 }
@@ -34,7 +43,10 @@ fn header(name: &str, fields: Value) -> Value {
 #[tokio::test]
 async fn no_spelling_of_a_denied_path_reaches_its_handler() {
     let rig = Rig::start().await;
-    for permission in [json!({"urlPath": {"path": {"exact": UNARY}}}), header(":path", json!({"exactMatch": UNARY}))] {
+    for permission in [
+        json!({"urlPath": {"path": {"exact": UNARY}}}),
+        header(":path", json!({"exactMatch": UNARY})),
+    ] {
         apply(&rig, guarded(&[rules("DENY", permission, anything())])).await;
         let service = "/grpc.examples.echo.Echo";
         let tails = [
@@ -56,7 +68,12 @@ async fn no_spelling_of_a_denied_path_reaches_its_handler() {
             "*".into(),
             String::new(),
         ];
-        for path in tails.iter().map(|tail| format!("{service}/{tail}")).chain(others).chain([STREAMING.into()]) {
+        for path in tails
+            .iter()
+            .map(|tail| format!("{service}/{tail}"))
+            .chain(others)
+            .chain([STREAMING.into()])
+        {
             for host in [":authority", "host"] {
                 let mut client = Frames::connect(&rig.dial()).await;
                 client.start(1, &path, &[(host, "a")], true).await;
@@ -69,10 +86,15 @@ async fn no_spelling_of_a_denied_path_reaches_its_handler() {
 #[tokio::test]
 async fn routes_rbac_and_the_service_see_one_authority() {
     let rig = Rig::start().await;
-    let nested =
-        json!({"orRules": {"rules": [{"andRules": {"rules": [header("Host", json!({"exactMatch": "admin"}))]}}]}});
+    let nested = json!({"orRules": {"rules": [{"andRules": {"rules": [header("Host", json!({"exactMatch": "admin"}))]}}]}});
     let client = apply(&rig, guarded(&[rules("DENY", nested, anything())])).await;
-    assert_eq!(client.call(&Call::unary().header("host", "other"), "host?").await.unwrap(), r#"Some("echo.test")"#);
+    assert_eq!(
+        client
+            .call(&Call::unary().header("host", "other"), "host?")
+            .await
+            .unwrap(),
+        r#"Some("echo.test")"#
+    );
     assert_eq!(client.ask("host?").await, "None");
     for (headers, is_served) in [
         (&[("host", "other")][..], true),
@@ -116,11 +138,36 @@ async fn headers_are_matched_as_a41_says() {
         &[bin("YQYg")],
     )
     .await;
-    check(&rig, header("x", json!({"suffixMatch": "z"})), &[x(b"\xffz")], &[x(b"z\xff"), none()]).await;
-    check(&rig, header("x", json!({"presentMatch": true})), &[x(b"")], &[none()]).await;
-    check(&rig, header("x", json!({"presentMatch": true, "invertMatch": true})), &[none()], &[x(b"")]).await;
-    check(&rig, header("x", json!({"exactMatch": "a", "invertMatch": true})), &[x(b"b")], &[x(b"a"), none()]).await;
-    let missing_is_empty = json!({"exactMatch": "a", "invertMatch": true, "treatMissingHeaderAsEmpty": true});
+    check(
+        &rig,
+        header("x", json!({"suffixMatch": "z"})),
+        &[x(b"\xffz")],
+        &[x(b"z\xff"), none()],
+    )
+    .await;
+    check(
+        &rig,
+        header("x", json!({"presentMatch": true})),
+        &[x(b"")],
+        &[none()],
+    )
+    .await;
+    check(
+        &rig,
+        header("x", json!({"presentMatch": true, "invertMatch": true})),
+        &[none()],
+        &[x(b"")],
+    )
+    .await;
+    check(
+        &rig,
+        header("x", json!({"exactMatch": "a", "invertMatch": true})),
+        &[x(b"b")],
+        &[x(b"a"), none()],
+    )
+    .await;
+    let missing_is_empty =
+        json!({"exactMatch": "a", "invertMatch": true, "treatMissingHeaderAsEmpty": true});
     check(&rig, header("x", missing_is_empty), &[none()], &[x(b"a")]).await;
     check(
         &rig,
@@ -129,18 +176,38 @@ async fn headers_are_matched_as_a41_says() {
         &[x(b"2"), x(b"1.0"), x(b"")],
     )
     .await;
-    check(&rig, header("te", json!({"presentMatch": true})), &[], &[none()]).await;
-    check(&rig, header(":method", json!({"exactMatch": "POST"})), &[none()], &[]).await;
+    check(
+        &rig,
+        header("te", json!({"presentMatch": true})),
+        &[],
+        &[none()],
+    )
+    .await;
+    check(
+        &rig,
+        header(":method", json!({"exactMatch": "POST"})),
+        &[none()],
+        &[],
+    )
+    .await;
 }
 
 #[tokio::test]
 async fn uri_templates_match_as_in_envoy() {
     let rig = Rig::start().await;
     for (template, hits, misses) in [
-        ("/a.B/*", &["/a.B/Get", "/a.B/Get?x"][..], &["/a.B/", "/a.B/x/y", "/aXB/Get"][..]),
+        (
+            "/a.B/*",
+            &["/a.B/Get", "/a.B/Get?x"][..],
+            &["/a.B/", "/a.B/x/y", "/aXB/Get"][..],
+        ),
         ("/*/Get", &["/a.B/Get"], &["//Get", "/a/b/Get"]),
         ("/a/**", &["/a/", "/a/b/c"], &["/a", "/b/a/c"]),
-        ("/{x}/{y=v1/**}.txt", &["/a/v1/b/c.txt"], &["/a/v2/b.txt", "/a/v1/b.txt2"]),
+        (
+            "/{x}/{y=v1/**}.txt",
+            &["/a/v1/b/c.txt"],
+            &["/a/v2/b.txt", "/a/v1/b.txt2"],
+        ),
         ("/a/", &["/a/"], &["/a"]),
     ] {
         let config = any(
@@ -148,19 +215,40 @@ async fn uri_templates_match_as_in_envoy() {
             json!({"pathTemplate": template}),
         );
         let calls = |paths: &[&str]| paths.iter().map(|path| Call::to(path)).collect::<Vec<_>>();
-        check(&rig, json!({"uriTemplate": {"typedConfig": config}}), &calls(hits), &calls(misses)).await;
+        check(
+            &rig,
+            json!({"uriTemplate": {"typedConfig": config}}),
+            &calls(hits),
+            &calls(misses),
+        )
+        .await;
     }
 }
 
 #[tokio::test]
 async fn constant_rules_keep_their_place_and_are_reported_once_per_update() {
     let (logs, rig) = (Logs::capture(), Rig::start().await);
-    let (jwt, call) = (json!({"metadata": {"filter": "envoy.filters.http.jwt_authn"}}), [Call::unary()]);
-    check(&rig, json!({"andRules": {"rules": [anything(), jwt]}}), &[], &call).await;
+    let (jwt, call) = (
+        json!({"metadata": {"filter": "envoy.filters.http.jwt_authn"}}),
+        [Call::unary()],
+    );
+    check(
+        &rig,
+        json!({"andRules": {"rules": [anything(), jwt]}}),
+        &[],
+        &call,
+    )
+    .await;
     assert_eq!(logs.count("policy \"p\": it tests metadata"), 1);
     check(&rig, json!({"notRule": jwt}), &call, &[]).await;
     check(&rig, json!({"metadata": {"invert": true}}), &call, &[]).await;
-    check(&rig, json!({"notRule": {"requestedServerName": {"exact": "a"}}}), &call, &[]).await;
+    check(
+        &rig,
+        json!({"notRule": {"requestedServerName": {"exact": "a"}}}),
+        &call,
+        &[],
+    )
+    .await;
     assert_eq!(logs.count("it tests requested_server_name"), 1);
     check(&rig, json!({"notRule": anything()}), &[], &call).await;
     assert_eq!(logs.count("no longer has parts that cannot work"), 1);
@@ -168,14 +256,34 @@ async fn constant_rules_keep_their_place_and_are_reported_once_per_update() {
 
 #[tokio::test]
 async fn ipv4_peer_on_a_dual_stack_socket_does_not_escape_an_ipv4_deny() {
-    let rig = Setup { bind: "[::]:0", ..Setup::default() }.start().await;
+    let rig = Setup {
+        bind: "[::]:0",
+        ..Setup::default()
+    }
+    .start()
+    .await;
     let deny = RbacSpec::deny().policy("secret-name", PolicySpec::any().source("127.0.0.2/32"));
-    rig.apply_chain(ChainSpec::new("a").rbac("authz", deny)).await;
-    let status = rig.dial().from("127.0.0.2").connect().await.unwrap().call(&Call::unary(), "").await.unwrap_err();
+    rig.apply_chain(ChainSpec::new("a").rbac("authz", deny))
+        .await;
+    let status = rig
+        .dial()
+        .from("127.0.0.2")
+        .connect()
+        .await
+        .unwrap()
+        .call(&Call::unary(), "")
+        .await
+        .unwrap_err();
     assert_eq!(status.code(), Code::PermissionDenied);
     assert!(!status.message().contains("secret-name"));
     assert_eq!(rig.dial().code(&Call::unary()).await, Some(Code::Ok));
-    check(&rig, json!({"destinationIp": {"addressPrefix": "127.0.0.1", "prefixLen": 32}}), &[Call::unary()], &[]).await;
+    check(
+        &rig,
+        json!({"destinationIp": {"addressPrefix": "127.0.0.1", "prefixLen": 32}}),
+        &[Call::unary()],
+        &[],
+    )
+    .await;
 }
 
 #[tokio::test]
@@ -185,19 +293,47 @@ async fn principal_is_the_uris_else_the_dns_names_else_the_subject_else_empty() 
     let anonymous = rig.dial().tls(rig.authority.pem(), None);
     for (name, dial, is_match) in [
         (json!({"exact": "b:c"}), rig.dial_as(&["a:b", "b:c"]), true),
-        (json!({"exact": "dns"}), rig.dial_as(&["other", "dns", "CN=x"]), true),
+        (
+            json!({"exact": "dns"}),
+            rig.dial_as(&["other", "dns", "CN=x"]),
+            true,
+        ),
         (json!({"exact": "dns"}), rig.dial_as(&["a:b", "dns"]), false),
-        (json!({"exact": r"CN=a\,b"}), rig.dial_as(&["CN=a,b", "127.0.0.1"]), true),
-        (json!({"exact": "CN=x"}), rig.dial_as(&["dns", "CN=x"]), false),
+        (
+            json!({"exact": r"CN=a\,b"}),
+            rig.dial_as(&["CN=a,b", "127.0.0.1"]),
+            true,
+        ),
+        (
+            json!({"exact": "CN=x"}),
+            rig.dial_as(&["dns", "CN=x"]),
+            false,
+        ),
         (json!({"exact": ""}), anonymous.clone(), true),
-        (json!({"safeRegex": {"regex": ".+"}}), anonymous.clone(), false),
+        (
+            json!({"safeRegex": {"regex": ".+"}}),
+            anonymous.clone(),
+            false,
+        ),
         (Value::Null, anonymous, true),
     ] {
-        let chain = guarded(&[rules("ALLOW", anything(), json!({"authenticated": {"principalName": name}}))]);
-        rig.apply(resource(&listener(rig.address, json!([with(chain, optional.clone())])))).await;
+        let chain = guarded(&[rules(
+            "ALLOW",
+            anything(),
+            json!({"authenticated": {"principalName": name}}),
+        )]);
+        rig.apply(resource(&listener(
+            rig.address,
+            json!([with(chain, optional.clone())]),
+        )))
+        .await;
         assert_eq!(
             dial.code(&Call::unary()).await,
-            Some(if is_match { Code::Ok } else { Code::PermissionDenied }),
+            Some(if is_match {
+                Code::Ok
+            } else {
+                Code::PermissionDenied
+            }),
             "{name}"
         );
     }
@@ -207,7 +343,10 @@ async fn principal_is_the_uris_else_the_dns_names_else_the_subject_else_empty() 
 async fn routes_hide_binary_headers_skip_what_clients_skip_and_draw_fractions() {
     let rig = Rig::start().await;
     let served = async |routes_: Value, call: &Call, times| {
-        let (client, mut count) = (apply(&rig, chain(json!({"routeConfig": routes(routes_)}))).await, 0);
+        let (client, mut count) = (
+            apply(&rig, chain(json!({"routeConfig": routes(routes_)}))).await,
+            0,
+        );
         for _ in 0..times {
             count += usize::from(client.code(call).await == Code::Ok);
         }
@@ -215,11 +354,27 @@ async fn routes_hide_binary_headers_skip_what_clients_skip_and_draw_fractions() 
     };
     let call = Call::unary().header("x-bin", "YQ");
     assert_eq!(
-        served(json!([route(json!({"prefix": "", "headers": [{"name": "x-bin", "presentMatch": true}]}))]), &call, 1)
-            .await,
+        served(
+            json!([route(
+                json!({"prefix": "", "headers": [{"name": "x-bin", "presentMatch": true}]})
+            )]),
+            &call,
+            1
+        )
+        .await,
         0
     );
-    assert_eq!(served(json!([route(json!({"prefix": "", "queryParameters": [{"name": "q"}]}))]), &call, 1).await, 0);
+    assert_eq!(
+        served(
+            json!([route(
+                json!({"prefix": "", "queryParameters": [{"name": "q"}]})
+            )]),
+            &call,
+            1
+        )
+        .await,
+        0
+    );
     assert_eq!(
         served(
             json!([{"match": {"prefix": ""}, "route": {"clusterHeader": "c"}}, route(json!({"prefix": ""}))]),
@@ -230,7 +385,12 @@ async fn routes_hide_binary_headers_skip_what_clients_skip_and_draw_fractions() 
         1
     );
     assert_eq!(
-        served(json!([{"match": {"prefix": ""}, "redirect": {}}, route(json!({"prefix": ""}))]), &call, 1).await,
+        served(
+            json!([{"match": {"prefix": ""}, "redirect": {}}, route(json!({"prefix": ""}))]),
+            &call,
+            1
+        )
+        .await,
         0
     );
     for (numerator, denominator, expected) in [
@@ -241,16 +401,25 @@ async fn routes_hide_binary_headers_skip_what_clients_skip_and_draw_fractions() 
         (500_000, "MILLION", 50..=150),
     ] {
         let matcher = json!({"prefix": "", "runtimeFraction": {"defaultValue": {"numerator": numerator, "denominator": denominator}}});
-        assert!(expected.contains(&served(json!([route(matcher)]), &call, 200).await), "{numerator} in {denominator}");
+        assert!(
+            expected.contains(&served(json!([route(matcher)]), &call, 200).await),
+            "{numerator} in {denominator}"
+        );
     }
 }
 
 #[tokio::test]
 async fn override_of_the_wrong_type_fails_rpcs_and_disabled_turns_nothing_off() {
     let rig = Rig::start().await;
-    let fault = any("envoy.extensions.filters.http.fault.v3.HTTPFault", json!({}));
+    let fault = any(
+        "envoy.extensions.filters.http.fault.v3.HTTPFault",
+        json!({}),
+    );
     let deny = any(RBAC_OVERRIDE, json!({"rbac": {"rules": {}}}));
-    let disabled = any("envoy.config.route.v3.FilterConfig", json!({"config": deny, "disabled": true}));
+    let disabled = any(
+        "envoy.config.route.v3.FilterConfig",
+        json!({"config": deny, "disabled": true}),
+    );
     for (key, config, expected) in [
         ("rbac0", &fault, Code::Unavailable),
         ("router", &fault, Code::Unavailable),
@@ -258,11 +427,22 @@ async fn override_of_the_wrong_type_fails_rpcs_and_disabled_turns_nothing_off() 
         ("other", &deny, Code::Ok),
         ("rbac0", &disabled, Code::PermissionDenied),
     ] {
-        let only = with(route(json!({"prefix": ""})), json!({"typedPerFilterConfig": {key: config}}));
-        let client =
-            apply(&rig, chain(json!({"routeConfig": routes(json!([only])), "httpFilters": filters(&[json!({})])})))
-                .await;
-        assert_eq!(client.code(&Call::unary()).await, expected, "{key} {config}");
+        let only = with(
+            route(json!({"prefix": ""})),
+            json!({"typedPerFilterConfig": {key: config}}),
+        );
+        let client = apply(
+            &rig,
+            chain(
+                json!({"routeConfig": routes(json!([only])), "httpFilters": filters(&[json!({})])}),
+            ),
+        )
+        .await;
+        assert_eq!(
+            client.code(&Call::unary()).await,
+            expected,
+            "{key} {config}"
+        );
     }
 }
 
@@ -270,16 +450,25 @@ struct Recorder(String, mpsc::Sender<String>);
 
 impl AuditLogger for Recorder {
     fn log(&self, event: &AuditEvent<'_>) {
-        let entry = format!("{} {} {} {}", self.0, event.rpc_method(), event.matched_rule(), event.authorized());
+        let entry = format!(
+            "{} {} {} {}",
+            self.0,
+            event.rpc_method(),
+            event.matched_rule(),
+            event.authorized()
+        );
         self.1.send(entry).unwrap();
         std::panic::resume_unwind(Box::new("a logger cannot affect the RPC"));
     }
 }
 
 fn audited(condition: &str, logger: Value) -> Value {
-    let mut config = rules("ALLOW", json!({"urlPath": {"path": {"exact": UNARY}}}), anything());
-    config["rules"]["auditLoggingOptions"] =
-        json!({"auditCondition": condition, "loggerConfigs": [{"auditLogger": {"typedConfig": logger}}]});
+    let mut config = rules(
+        "ALLOW",
+        json!({"urlPath": {"path": {"exact": UNARY}}}),
+        anything(),
+    );
+    config["rules"]["auditLoggingOptions"] = json!({"auditCondition": condition, "loggerConfigs": [{"auditLogger": {"typedConfig": logger}}]});
     guarded(&[config])
 }
 
@@ -287,11 +476,28 @@ fn audited(condition: &str, logger: Value) -> Value {
 async fn users_audit_logger_gets_its_configuration_and_the_decisions_asked_for() {
     let (sender, entries) = mpsc::channel();
     let factory = move |config: &str| {
-        if config.contains("bad") { Err("no good".into()) } else { Ok(Recorder(config.into(), sender.clone())) }
+        if config.contains("bad") {
+            Err("no good".into())
+        } else {
+            Ok(Recorder(config.into(), sender.clone()))
+        }
     };
-    let rig = Setup { validator: Validator::builder().audit_logger("mine", factory), ..Setup::default() }.start().await;
-    let logger = |value| any("udpa.type.v1.TypedStruct", json!({"typeUrl": "example/mine", "value": value}));
-    let (allowed, denied) = (format!("{{\"n\":1}} {UNARY} p true"), format!("{{\"n\":1}} {STREAMING}  false"));
+    let rig = Setup {
+        validator: Validator::builder().audit_logger("mine", factory),
+        ..Setup::default()
+    }
+    .start()
+    .await;
+    let logger = |value| {
+        any(
+            "udpa.type.v1.TypedStruct",
+            json!({"typeUrl": "example/mine", "value": value}),
+        )
+    };
+    let (allowed, denied) = (
+        format!("{{\"n\":1}} {UNARY} p true"),
+        format!("{{\"n\":1}} {STREAMING}  false"),
+    );
     for (condition, expected) in [
         ("NONE", vec![]),
         ("ON_ALLOW", vec![&allowed]),
@@ -300,13 +506,29 @@ async fn users_audit_logger_gets_its_configuration_and_the_decisions_asked_for()
     ] {
         let client = apply(&rig, audited(condition, logger(json!({"n": 1})))).await;
         assert_eq!(
-            (client.code(&Call::unary()).await, client.code(&Call::streaming()).await),
+            (
+                client.code(&Call::unary()).await,
+                client.code(&Call::streaming()).await
+            ),
             (Code::Ok, Code::PermissionDenied)
         );
-        assert_eq!(entries.try_iter().collect::<Vec<_>>().iter().collect::<Vec<_>>(), expected);
+        assert_eq!(
+            entries
+                .try_iter()
+                .collect::<Vec<_>>()
+                .iter()
+                .collect::<Vec<_>>(),
+            expected
+        );
     }
-    let bad = listener(rig.address, json!([audited("NONE", logger(json!({"bad": true})))]));
-    assert_has(rig.xds.set(resource(&bad)).unwrap_err(), &["rejects its configuration: no good"]);
+    let bad = listener(
+        rig.address,
+        json!([audited("NONE", logger(json!({"bad": true})))]),
+    );
+    assert_has(
+        rig.xds.set(resource(&bad)).unwrap_err(),
+        &["rejects its configuration: no good"],
+    );
 }
 
 #[tokio::test]
@@ -319,18 +541,34 @@ async fn stdout_logger_writes_a_json_line_for_each_decision() {
             .lines()
             .find_map(|line| Some(line[line.find("{\"grpc_audit")?..].to_owned()))
     };
-    if in_child(&format!("export AUDIT={path}; mkfifo {path}.pipe; tee {path} <{path}.pipe & exec >{path}.pipe"))
-        .is_none()
+    if in_child(&format!(
+        "export AUDIT={path}; mkfifo {path}.pipe; tee {path} <{path}.pipe & exec >{path}.pipe"
+    ))
+    .is_none()
     {
         let rig = Rig::start().await;
-        let logger = any("envoy.extensions.rbac.audit_loggers.stream.v3.StdoutAuditLog", json!({}));
-        let chain = with(audited("ON_DENY", logger), tls(json!({"validationContext": roots()}), json!({})));
-        rig.apply(resource(&listener(rig.address, json!([chain])))).await;
-        assert_eq!(rig.dial_as(&[FRONTEND]).code(&Call::to("/a\"b")).await, Some(Code::PermissionDenied));
+        let logger = any(
+            "envoy.extensions.rbac.audit_loggers.stream.v3.StdoutAuditLog",
+            json!({}),
+        );
+        let chain = with(
+            audited("ON_DENY", logger),
+            tls(json!({"validationContext": roots()}), json!({})),
+        );
+        rig.apply(resource(&listener(rig.address, json!([chain]))))
+            .await;
+        assert_eq!(
+            rig.dial_as(&[FRONTEND]).code(&Call::to("/a\"b")).await,
+            Some(Code::PermissionDenied)
+        );
         return until(async || entry().is_some()).await;
     }
-    let mut entry = serde_json::from_str::<Value>(&entry().unwrap()).unwrap()["grpc_audit_log"].take();
-    assert_eq!(entry["timestamp"].take().as_str().unwrap().len(), "2030-01-01T00:00:00.000000000Z".len());
+    let mut entry =
+        serde_json::from_str::<Value>(&entry().unwrap()).unwrap()["grpc_audit_log"].take();
+    assert_eq!(
+        entry["timestamp"].take().as_str().unwrap().len(),
+        "2030-01-01T00:00:00.000000000Z".len()
+    );
     let expected = json!({"timestamp": null, "rpc_method": "/a\"b", "principal": FRONTEND, "policy_name": "", "matched_rule": "", "authorized": false});
     assert_eq!(entry, expected);
 }
@@ -345,10 +583,25 @@ async fn each_of_many_policies_decides_the_request_that_only_it_matches() {
         let source = json!({"addressPrefix": format!("127.0.0.{}", 1 + n % 3), "prefixLen": 32});
         (format!("{n:03}"), json!({"permissions": [{"header": header}], "principals": [{"directRemoteIp": source}]}))
     });
-    let client =
-        apply(&rig, guarded(&[json!({"rules": {"action": "DENY", "policies": Value::from_iter(policies)}})])).await;
+    let client = apply(
+        &rig,
+        guarded(&[json!({"rules": {"action": "DENY", "policies": Value::from_iter(policies)}})]),
+    )
+    .await;
     for n in 0..200 {
-        let call = if n == 0 { Call::unary() } else { Call::unary().header("x", value(n)) };
-        assert_eq!(client.code(&call).await, if n % 3 == 0 { Code::PermissionDenied } else { Code::Ok }, "{n}");
+        let call = if n == 0 {
+            Call::unary()
+        } else {
+            Call::unary().header("x", value(n))
+        };
+        assert_eq!(
+            client.code(&call).await,
+            if n % 3 == 0 {
+                Code::PermissionDenied
+            } else {
+                Code::Ok
+            },
+            "{n}"
+        );
     }
 }

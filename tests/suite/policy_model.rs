@@ -14,8 +14,26 @@ use crate::support::*;
 
 const PATHS: &[&str] = &["/a/b", "/a/bc", "/a/c", "/A/b", "/b/b", "/ab"];
 const PATH_PARTS: &[&str] = &["/", "/a", "/a/", "/a/b", "/a/bc", "/a/c", "/b/b", "/b", "b"];
-const HOSTS: &[&str] = &["a.test", "A.Test", "b.a.test", "a.test:80", "a.other", ".test", "x"];
-const DOMAINS: &[&str] = &["a.test", "A.TEST:80", "*.test", "*.a.test", "*a.test", "a.*", "a.test*", "*", "*"];
+const HOSTS: &[&str] = &[
+    "a.test",
+    "A.Test",
+    "b.a.test",
+    "a.test:80",
+    "a.other",
+    ".test",
+    "x",
+];
+const DOMAINS: &[&str] = &[
+    "a.test",
+    "A.TEST:80",
+    "*.test",
+    "*.a.test",
+    "*a.test",
+    "a.*",
+    "a.test*",
+    "*",
+    "*",
+];
 const VALUES: &[&str] = &["1", "2", "a", "Ab", "ab", ""];
 const NAMES: &[&str] = &["spiffe://t/a", "spiffe://t/ab", "spiffe://u/b"];
 const NAME_PARTS: &[&str] = &["spiffe://t/a", "spiffe://t/", "SPIFFE://U/B", "b"];
@@ -26,7 +44,9 @@ const REGEXES: &[(&str, Meaning)] = &[
     ("/a/bc?", |v| v == "/a/b" || v == "/a/bc"),
     ("^/(?i)a.*", |v| v.to_lowercase().starts_with("/a")),
     ("ab*", |v| v == "a" || v == "ab"),
-    ("/a/.|a", |v| v == "a" || (v.len() == 4 && v.starts_with("/a/"))),
+    ("/a/.|a", |v| {
+        v == "a" || (v.len() == 4 && v.starts_with("/a/"))
+    }),
 ];
 
 struct Generator {
@@ -43,13 +63,24 @@ impl Generator {
         self.rng.u32(..count) == 0
     }
 
-    fn some(&mut self, counts: std::ops::Range<usize>, mut make: impl FnMut(&mut Self) -> Value) -> Vec<Value> {
+    fn some(
+        &mut self,
+        counts: std::ops::Range<usize>,
+        mut make: impl FnMut(&mut Self) -> Value,
+    ) -> Vec<Value> {
         (0..self.rng.usize(counts)).map(|_| make(self)).collect()
     }
 
     fn string(&mut self, texts: &[&'static str]) -> Value {
-        match (self.pick(&["exact", "exact", "prefix", "prefix", "suffix", "contains", "regex"]), self.pick(texts)) {
-            ("regex", _) => json!({"safeRegex": {"regex": REGEXES[self.rng.usize(..REGEXES.len())].0}}),
+        match (
+            self.pick(&[
+                "exact", "exact", "prefix", "prefix", "suffix", "contains", "regex",
+            ]),
+            self.pick(texts),
+        ) {
+            ("regex", _) => {
+                json!({"safeRegex": {"regex": REGEXES[self.rng.usize(..REGEXES.len())].0}})
+            }
             (_, "") => json!({"exact": ""}),
             (kind, text) => json!({kind: text, "ignoreCase": self.one_in(5)}),
         }
@@ -60,10 +91,19 @@ impl Generator {
             0 => (":path", json!({"stringMatch": self.string(PATH_PARTS)})),
             1 => ("host", json!({"stringMatch": self.string(HOSTS)})),
             2 => ("x", json!({"presentMatch": self.rng.bool()})),
-            3 => ("x", json!({"rangeMatch": {"start": self.rng.i64(0..3), "end": 2}})),
-            _ => (self.pick(&["x", "Y"]), json!({"stringMatch": self.string(VALUES)})),
+            3 => (
+                "x",
+                json!({"rangeMatch": {"start": self.rng.i64(0..3), "end": 2}}),
+            ),
+            _ => (
+                self.pick(&["x", "Y"]),
+                json!({"stringMatch": self.string(VALUES)}),
+            ),
         };
-        with(matcher, json!({"name": name, "invertMatch": self.one_in(4), "treatMissingHeaderAsEmpty": self.one_in(4)}))
+        with(
+            matcher,
+            json!({"name": name, "invertMatch": self.one_in(4), "treatMissingHeaderAsEmpty": self.one_in(4)}),
+        )
     }
 
     fn rule(&mut self, is_principal: bool, depth: u32) -> Value {
@@ -72,11 +112,15 @@ impl Generator {
         } else {
             (["andRules", "orRules", "notRule"], "rules")
         };
-        let range =
-            json!({"addressPrefix": self.pick(&["127.0.0.1", "127.0.0.2", "::1"]), "prefixLen": self.rng.u32(30..34)});
+        let range = json!({"addressPrefix": self.pick(&["127.0.0.1", "127.0.0.2", "::1"]), "prefixLen": self.rng.u32(30..34)});
         let port = u32::from(self.port) + self.rng.u32(..3) - 1;
-        match (self.rng.u32(if depth == 0 { 4..15 } else { 0..15 }), is_principal) {
-            (0 | 1, _) => json!({and: {list: self.some(1..4, |g| g.rule(is_principal, depth - 1))}}),
+        match (
+            self.rng.u32(if depth == 0 { 4..15 } else { 0..15 }),
+            is_principal,
+        ) {
+            (0 | 1, _) => {
+                json!({and: {list: self.some(1..4, |g| g.rule(is_principal, depth - 1))}})
+            }
             (2, _) => json!({or: {list: self.some(1..4, |g| g.rule(is_principal, depth - 1))}}),
             (3, _) => json!({not: self.rule(is_principal, depth - 1)}),
             (4, _) => anything(),
@@ -85,7 +129,9 @@ impl Generator {
             (8, _) | (9..=11, false) => json!({"urlPath": {"path": self.string(PATH_PARTS)}}),
             (12, false) => json!({"destinationIp": range}),
             (13, false) if self.rng.bool() => json!({"destinationPort": port}),
-            (13, false) => json!({"destinationPortRange": {"start": port, "end": port + self.rng.u32(..3)}}),
+            (13, false) => {
+                json!({"destinationPortRange": {"start": port, "end": port + self.rng.u32(..3)}})
+            }
             (_, false) => json!({"requestedServerName": self.string(VALUES)}),
             (9, true) => json!({"authenticated": {}}),
             (10..=12, true) => json!({"authenticated": {"principalName": self.string(NAME_PARTS)}}),
@@ -103,15 +149,30 @@ impl Generator {
             16
         };
         let policies = self.some(0..most, |g| json!({"permissions": g.some(1..3, |g| g.rule(false, 2)), "principals": g.some(1..3, |g| g.rule(true, 2))}));
-        let policies: BTreeMap<_, _> =
-            policies.into_iter().map(|policy| (self.rng.u32(..1000).to_string(), policy)).collect();
+        let policies: BTreeMap<_, _> = policies
+            .into_iter()
+            .map(|policy| (self.rng.u32(..1000).to_string(), policy))
+            .collect();
         json!({"rules": {"action": action, "policies": policies}})
     }
 
     fn overrides(&mut self) -> Value {
-        let keys: Vec<_> = ["rbac1", "rbac0", "other"].into_iter().filter(|_| self.one_in(9)).collect();
+        let keys: Vec<_> = ["rbac1", "rbac0", "other"]
+            .into_iter()
+            .filter(|_| self.one_in(9))
+            .collect();
         let entries = keys.into_iter().map(|key| {
-            (key, any(RBAC_OVERRIDE, if self.one_in(3) { json!({}) } else { json!({"rbac": self.rbac()}) }))
+            (
+                key,
+                any(
+                    RBAC_OVERRIDE,
+                    if self.one_in(3) {
+                        json!({})
+                    } else {
+                        json!({"rbac": self.rbac()})
+                    },
+                ),
+            )
         });
         Value::from_iter(entries)
     }
@@ -121,9 +182,20 @@ impl Generator {
             "regex" => json!({"safeRegex": {"regex": REGEXES[self.rng.usize(..REGEXES.len())].0}}),
             kind => json!({kind: self.pick(PATH_PARTS)}),
         };
-        let headers = if self.one_in(3) { self.some(1..3, Self::header) } else { Vec::new() };
-        let matcher = with(path, json!({"caseSensitive": !self.one_in(5), "headers": headers}));
-        let action = if self.one_in(8) { "redirect" } else { "nonForwardingAction" };
+        let headers = if self.one_in(3) {
+            self.some(1..3, Self::header)
+        } else {
+            Vec::new()
+        };
+        let matcher = with(
+            path,
+            json!({"caseSensitive": !self.one_in(5), "headers": headers}),
+        );
+        let action = if self.one_in(8) {
+            "redirect"
+        } else {
+            "nonForwardingAction"
+        };
         json!({"name": self.rng.u32(..).to_string(), "match": matcher, action: {}, "typedPerFilterConfig": self.overrides()})
     }
 
@@ -137,7 +209,9 @@ impl Generator {
 
     fn call(&mut self) -> Call {
         let call = Call::to(self.pick(PATHS)).authority(self.pick(HOSTS));
-        (0..self.rng.u32(..4)).fold(call, |call, _| call.header(self.pick(&["x", "y"]), self.pick(VALUES)))
+        (0..self.rng.u32(..4)).fold(call, |call, _| {
+            call.header(self.pick(&["x", "y"]), self.pick(VALUES))
+        })
     }
 }
 
@@ -165,17 +239,22 @@ fn string_matches(matcher: &Value, value: &str) -> bool {
         }
     };
     let (value, text) = (fold(value), |kind: &str| matcher[kind].as_str().map(fold));
-    text("exact").or(text("path")).is_some_and(|text| value == text)
+    text("exact")
+        .or(text("path"))
+        .is_some_and(|text| value == text)
         || text("prefix").is_some_and(|text| value.starts_with(&text))
         || text("suffix").is_some_and(|text| value.ends_with(&text))
         || text("contains").is_some_and(|text| value.contains(&text))
 }
 
 fn in_range(range: &Value, ip: IpAddr) -> bool {
-    let (Ok(IpAddr::V4(prefix)), IpAddr::V4(ip)) = (range["addressPrefix"].as_str().unwrap().parse(), ip) else {
+    let (Ok(IpAddr::V4(prefix)), IpAddr::V4(ip)) =
+        (range["addressPrefix"].as_str().unwrap().parse(), ip)
+    else {
         return false;
     };
-    (prefix.to_bits() ^ ip.to_bits()).leading_zeros() >= range["prefixLen"].as_u64().unwrap().min(32) as u32
+    (prefix.to_bits() ^ ip.to_bits()).leading_zeros()
+        >= range["prefixLen"].as_u64().unwrap().min(32) as u32
 }
 
 fn between(range: &Value, number: i64) -> bool {
@@ -201,8 +280,13 @@ impl Model<'_> {
             return matcher["presentMatch"] == inverts;
         }
         let is_in_range = matcher["rangeMatch"].is_object()
-            && value.parse().is_ok_and(|number| between(&matcher["rangeMatch"], number));
-        (matcher["presentMatch"] == true || is_in_range || string_matches(&matcher["stringMatch"], &value)) != inverts
+            && value
+                .parse()
+                .is_ok_and(|number| between(&matcher["rangeMatch"], number));
+        (matcher["presentMatch"] == true
+            || is_in_range
+            || string_matches(&matcher["stringMatch"], &value))
+            != inverts
     }
 
     fn holds(&self, rule: &Value) -> bool {
@@ -220,9 +304,9 @@ impl Model<'_> {
             "destinationPort" => *body == self.to.port(),
             "destinationPortRange" => between(body, self.to.port().into()),
             "requestedServerName" => string_matches(body, ""),
-            "authenticated" => self
-                .principal
-                .is_some_and(|name| body["principalName"].is_null() || string_matches(&body["principalName"], name)),
+            "authenticated" => self.principal.is_some_and(|name| {
+                body["principalName"].is_null() || string_matches(&body["principalName"], name)
+            }),
             _ => in_range(body, self.from),
         }
     }
@@ -234,28 +318,42 @@ impl Model<'_> {
             domain if domain == authority => Some((3, 0)),
             domain if domain == "*" => Some((0, 0)),
             domain if domain.len() > authority.len() => None,
-            domain if domain.strip_prefix('*').is_some_and(|suffix| authority.ends_with(suffix)) => {
+            domain
+                if domain
+                    .strip_prefix('*')
+                    .is_some_and(|suffix| authority.ends_with(suffix)) =>
+            {
                 Some((2, domain.len()))
             }
-            domain => {
-                domain.strip_suffix('*').filter(|prefix| authority.starts_with(prefix)).map(|_| (1, domain.len()))
-            }
+            domain => domain
+                .strip_suffix('*')
+                .filter(|prefix| authority.starts_with(prefix))
+                .map(|_| (1, domain.len())),
         };
         let hosts = items(&manager["routeConfig"]["virtualHosts"]).iter().rev();
-        let ranked = hosts.filter_map(|host| Some((items(&host["domains"]).iter().filter_map(rank).max()?, host)));
-        let host = ranked.max_by_key(|(rank, _)| *rank).map_or(&Value::Null, |(_, host)| host);
+        let ranked = hosts.filter_map(|host| {
+            Some((items(&host["domains"]).iter().filter_map(rank).max()?, host))
+        });
+        let host = ranked
+            .max_by_key(|(rank, _)| *rank)
+            .map_or(&Value::Null, |(_, host)| host);
         let route = items(&host["routes"]).iter().find(|route| {
             string_matches(&route["match"], &self.call.path)
-                && items(&route["match"]["headers"]).iter().all(|header| self.header_matches(header))
+                && items(&route["match"]["headers"])
+                    .iter()
+                    .all(|header| self.header_matches(header))
         });
-        let Some(route) = route else { return (Verdict::Unavailable, None, None) };
+        let Some(route) = route else {
+            return (Verdict::Unavailable, None, None);
+        };
 
         let (name, mut matched) = (route["name"].as_str().map(str::to_owned), None);
         for filter in items(&manager["httpFilters"]) {
-            let replacement = [route, host]
-                .into_iter()
-                .find_map(|place| place["typedPerFilterConfig"].get(filter["name"].as_str().unwrap()));
-            let rules = &replacement.map_or(&filter["typedConfig"], |replacement| &replacement["rbac"])["rules"];
+            let replacement = [route, host].into_iter().find_map(|place| {
+                place["typedPerFilterConfig"].get(filter["name"].as_str().unwrap())
+            });
+            let rules = &replacement
+                .map_or(&filter["typedConfig"], |replacement| &replacement["rbac"])["rules"];
             if rules.is_null() || rules["action"] == "LOG" {
                 continue;
             }
@@ -275,45 +373,96 @@ impl Model<'_> {
                 return (Verdict::Denied, name, matched);
             }
         }
-        (if route["redirect"].is_null() { Verdict::Allowed } else { Verdict::Unavailable }, name, matched)
+        (
+            if route["redirect"].is_null() {
+                Verdict::Allowed
+            } else {
+                Verdict::Unavailable
+            },
+            name,
+            matched,
+        )
     }
 }
 
 #[tokio::test]
 async fn model_explain_and_server_agree() {
-    let rig = Setup { bind: "0.0.0.0:0", ..Setup::default() }.start().await;
-    let identities: Vec<_> = NAMES.iter().map(|name| rig.authority.issue(&[name])).collect();
+    let rig = Setup {
+        bind: "0.0.0.0:0",
+        ..Setup::default()
+    }
+    .start()
+    .await;
+    let identities: Vec<_> = NAMES
+        .iter()
+        .map(|name| rig.authority.issue(&[name]))
+        .collect();
     let mut seen = BTreeMap::<_, u32>::new();
     for seed in 0..120 {
-        let mut random = Generator { rng: Rng::with_seed(seed), port: rig.address.port() };
+        let mut random = Generator {
+            rng: Rng::with_seed(seed),
+            port: rig.address.port(),
+        };
         // One chain is plaintext and one mTLS, and some sources have neither.
         let managers = [random.manager(), random.manager()];
         let from = |ip| json!({"filterChainMatch": {"sourcePrefixRanges": [{"addressPrefix": ip, "prefixLen": 31}]}});
-        let mtls = tls(json!({"validationContext": roots()}), json!({"requireClientCertificate": true}));
+        let mtls = tls(
+            json!({"validationContext": roots()}),
+            json!({"requireClientCertificate": true}),
+        );
         let chains = [
             with(chain(managers[0].clone()), from("127.0.0.0")),
             with(with(chain(managers[1].clone()), from("127.0.0.2")), mtls),
         ];
         let resource = resource(&listener(rig.address, json!(chains)));
         rig.apply(resource.clone()).await;
-        let Ok(Accepted::Listener(compiled)) = tooling::validate(&resource, &tooling::validator(None, false)) else {
+        let Ok(Accepted::Listener(compiled)) =
+            tooling::validate(&resource, &tooling::validator(None, false))
+        else {
             panic!("seed {seed}")
         };
 
         for _ in 0..4 {
-            let source = random.pick(&["127.0.0.1", "127.0.0.1", "127.0.0.2", "127.0.0.2", "127.0.0.3", "127.0.0.4"]);
+            let source = random.pick(&[
+                "127.0.0.1",
+                "127.0.0.1",
+                "127.0.0.2",
+                "127.0.0.2",
+                "127.0.0.3",
+                "127.0.0.4",
+            ]);
             let chain = usize::from(source != "127.0.0.1");
-            let identity = ((chain == 1) != random.one_in(10)).then(|| random.rng.usize(..NAMES.len()));
-            let dial = rig.dial().from(source).at(random.pick(&["127.0.0.1", "127.0.0.2"]));
-            let dial = identity.into_iter().fold(dial, |dial, index| dial.identity(&identities[index]));
-            let (client, principal) = (dial.connect().await.ok(), identity.map(|index| NAMES[index]));
+            let identity =
+                ((chain == 1) != random.one_in(10)).then(|| random.rng.usize(..NAMES.len()));
+            let dial = rig
+                .dial()
+                .from(source)
+                .at(random.pick(&["127.0.0.1", "127.0.0.2"]));
+            let dial = identity
+                .into_iter()
+                .fold(dial, |dial, index| dial.identity(&identities[index]));
+            let (client, principal) = (
+                dial.connect().await.ok(),
+                identity.map(|index| NAMES[index]),
+            );
             for _ in 0..12 {
                 let call = random.call();
-                let model = Model { call: &call, from: source.parse().unwrap(), to: dial.to, principal };
+                let model = Model {
+                    call: &call,
+                    from: source.parse().unwrap(),
+                    to: dial.to,
+                    principal,
+                };
                 let is_closed = source == "127.0.0.4" || principal.is_some() != (chain == 1);
-                let expected = if is_closed { (Verdict::Closed, None, None) } else { model.judge(&managers[chain]) };
+                let expected = if is_closed {
+                    (Verdict::Closed, None, None)
+                } else {
+                    model.judge(&managers[chain])
+                };
 
-                let uri = format!("http://{}{}", call.authority, call.path).parse().unwrap();
+                let uri = format!("http://{}{}", call.authority, call.path)
+                    .parse()
+                    .unwrap();
                 let headers = call
                     .headers
                     .iter()
@@ -329,7 +478,11 @@ async fn model_explain_and_server_agree() {
                     alpn: vec![],
                 };
                 let explained = tooling::explain(&compiled, &[], &probe);
-                assert_eq!((explained.verdict, explained.route, explained.policy), expected, "seed {seed}: {probe:?}");
+                assert_eq!(
+                    (explained.verdict, explained.route, explained.policy),
+                    expected,
+                    "seed {seed}: {probe:?}"
+                );
 
                 let served = match &client {
                     None => Verdict::Closed,
@@ -346,5 +499,8 @@ async fn model_explain_and_server_agree() {
             }
         }
     }
-    assert!(seen.len() == 4 && seen.values().all(|count| *count > 400), "{seen:?}");
+    assert!(
+        seen.len() == 4 && seen.values().all(|count| *count > 400),
+        "{seen:?}"
+    );
 }

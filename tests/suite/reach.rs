@@ -15,7 +15,11 @@ use crate::support::json::bootstrap;
 use crate::support::*;
 
 fn served_through(uri: &str) -> ListenerHandle {
-    serve(builder(&bootstrap(uri, json!({}))).build().unwrap(), "127.0.0.1:0").1
+    serve(
+        builder(&bootstrap(uri, json!({}))).build().unwrap(),
+        "127.0.0.1:0",
+    )
+    .1
 }
 
 /// A server that sends `greeting` to each client, and then only listens.
@@ -53,19 +57,34 @@ async fn every_form_of_target_is_reached() {
         let plane = ControlPlane::start_unix(socket).await.unwrap();
         promptly(push(&plane, &served_through(&uri), "a")).await;
     }
-    for (uri, cause) in [("dns://127.0.0.1/xds.test", "names a DNS server"), ("ipv4:[::1]:1", "of that family")] {
-        assert_has(Bootstrap::from_json(&bootstrap(uri, json!({})).to_string()).unwrap_err(), &[cause]);
+    for (uri, cause) in [
+        ("dns://127.0.0.1/xds.test", "names a DNS server"),
+        ("ipv4:[::1]:1", "of that family"),
+    ] {
+        assert_has(
+            Bootstrap::from_json(&bootstrap(uri, json!({})).to_string()).unwrap_err(),
+            &[cause],
+        );
     }
 }
 
 #[tokio::test]
 async fn sick_address_hides_no_healthy_one() {
-    let (plane, down) = (ControlPlane::start().await.unwrap(), ControlPlane::start().await.unwrap());
+    let (plane, down) = (
+        ControlPlane::start().await.unwrap(),
+        ControlPlane::start().await.unwrap(),
+    );
     down.set_down(true);
     let half_settings = b"\0\0\x06\x04\0\0\0\0\0\0";
-    let sick = [&b""[..], b"HTTP/1.1 400 Bad Request\r\n\r\n", half_settings].map(|it| sick_server(it).to_string());
+    let sick = [&b""[..], b"HTTP/1.1 400 Bad Request\r\n\r\n", half_settings]
+        .map(|it| sick_server(it).to_string());
     for sick in sick.iter().map(String::as_str).chain([down.server_uri()]) {
-        promptly(push(&plane, &served_through(&format!("ipv4:{sick},{}", plane.server_uri())), "a")).await;
+        promptly(push(
+            &plane,
+            &served_through(&format!("ipv4:{sick},{}", plane.server_uri())),
+            "a",
+        ))
+        .await;
     }
 }
 
@@ -74,19 +93,38 @@ async fn keepalive_gives_up_on_a_control_plane_that_has_gone_silent() {
     let uri = sick_server(b"\0\0\0\x04\0\0\0\0\0").to_string();
     let options = || builder(&bootstrap(&uri, json!({})));
     let brief = Duration::from_millis(50);
-    let (_, handle) = serve(options().keepalive(brief, brief).build().unwrap(), "127.0.0.1:0");
+    let (_, handle) = serve(
+        options().keepalive(brief, brief).build().unwrap(),
+        "127.0.0.1:0",
+    );
     assert_has(promptly(not_serving(&handle)).await, &["no stream to"]);
-    assert_eq!(options().keepalive(Duration::ZERO, brief).build().unwrap_err().kind(), ErrorKind::Usage);
+    assert_eq!(
+        options()
+            .keepalive(Duration::ZERO, brief)
+            .build()
+            .unwrap_err()
+            .kind(),
+        ErrorKind::Usage
+    );
 }
 
 #[tokio::test]
 async fn https_proxy_is_used_but_not_for_loopback_or_no_proxy() {
-    let variables = format!("export HTTPS_PROXY=http://user:open-sesame@{} NO_PROXY=0.0.0.0", free_address());
+    let variables = format!(
+        "export HTTPS_PROXY=http://user:open-sesame@{} NO_PROXY=0.0.0.0",
+        free_address()
+    );
     if in_child(&variables).is_some() {
         return;
     }
     let (logs, plane) = (Logs::everything(), ControlPlane::start().await.unwrap());
-    let proxy = bind(std::env::var("HTTPS_PROXY").unwrap().rsplit('@').next().unwrap());
+    let proxy = bind(
+        std::env::var("HTTPS_PROXY")
+            .unwrap()
+            .rsplit('@')
+            .next()
+            .unwrap(),
+    );
     let (heads, mut heard) = mpsc::unbounded_channel();
     let upstream = plane.server_uri().to_owned();
     tokio::spawn(async move {
@@ -99,16 +137,29 @@ async fn https_proxy_is_used_but_not_for_loopback_or_no_proxy() {
             heads.send(head).unwrap();
             let mut server = TcpStream::connect(&upstream).await.unwrap();
             client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
-            tokio::spawn(async move { tokio::io::copy_bidirectional(&mut client, &mut server).await });
+            tokio::spawn(
+                async move { tokio::io::copy_bidirectional(&mut client, &mut server).await },
+            );
         }
     });
 
     for direct in ["127.0.0.1", "localhost", "0.0.0.0"] {
-        push(&plane, &served_through(&plane.server_uri().replace("127.0.0.1", direct)), "a").await;
+        push(
+            &plane,
+            &served_through(&plane.server_uri().replace("127.0.0.1", direct)),
+            "a",
+        )
+        .await;
     }
     assert!(heard.is_empty());
     push(&plane, &served_through("xds.test"), "a").await;
-    assert_has(heard.recv().await.unwrap(), &["CONNECT xds.test:443 HTTP/1.1", "Basic dXNlcjpvcGVuLXNlc2FtZQ=="]);
+    assert_has(
+        heard.recv().await.unwrap(),
+        &[
+            "CONNECT xds.test:443 HTTP/1.1",
+            "Basic dXNlcjpvcGVuLXNlc2FtZQ==",
+        ],
+    );
     assert_eq!(logs.count("open-sesame"), 0);
 }
 
@@ -116,12 +167,25 @@ async fn https_proxy_is_used_but_not_for_loopback_or_no_proxy() {
 async fn xdstp_name_may_come_back_with_other_escapes() {
     const NAME: &str = "xdstp://mesh.test/envoy.config.listener.v3.Listener/a:b";
     let plane = ControlPlane::start().await.unwrap();
-    let options = builder(&bootstrap(plane.server_uri(), json!({"authorities": {"mesh.test": {}}})));
-    let (address, handle) = serve(options.listener_name(|_| NAME.into()).build().unwrap(), "127.0.0.1:0");
-    let respelt =
-        Resource::from(ListenerSpec::new(address).name(&NAME.replace("a:b", "a%3Ab")).chain(ChainSpec::new("a")));
+    let options = builder(&bootstrap(
+        plane.server_uri(),
+        json!({"authorities": {"mesh.test": {}}}),
+    ));
+    let (address, handle) = serve(
+        options.listener_name(|_| NAME.into()).build().unwrap(),
+        "127.0.0.1:0",
+    );
+    let respelt = Resource::from(
+        ListenerSpec::new(address)
+            .name(&NAME.replace("a:b", "a%3Ab"))
+            .chain(ChainSpec::new("a")),
+    );
     // The control plane files it under the name that is asked for.
-    let version = plane.set(Resource::new(Resource::LISTENER, NAME, respelt.bytes().into()));
+    let version = plane.set(Resource::new(
+        Resource::LISTENER,
+        NAME,
+        respelt.bytes().into(),
+    ));
     promptly(handle.active(&version)).await.unwrap();
 }
 
@@ -131,7 +195,11 @@ async fn log_names_a_missing_generator_and_clients_that_evict_each_other() {
     let client = plane.client();
     let (address, handle) = serve(client.clone(), "127.0.0.1:0");
     let sidecar = Resource::from(ListenerSpec::new(address).name("virtualInbound"));
-    plane.set(Resource::new(Resource::LISTENER, client.listener_name(address).unwrap(), sidecar.bytes().into()));
+    plane.set(Resource::new(
+        Resource::LISTENER,
+        client.listener_name(address).unwrap(),
+        sidecar.bytes().into(),
+    ));
     promptly(logs.wait_for("GENERATOR")).await;
 
     for stream in 1..=4 {
@@ -148,10 +216,19 @@ async fn refused_node_is_not_called_unreachable() {
     let logs = Logs::capture();
     let incoming = tonic::transport::server::TcpIncoming::from(bind("127.0.0.1:0"));
     let handle = served_through(&incoming.local_addr().unwrap().to_string());
-    let refuse =
-        |_| async { Ok::<_, std::convert::Infallible>(tonic::Status::invalid_argument("no IP").into_http::<String>()) };
-    tokio::spawn(tonic::transport::Server::builder().serve_with_incoming(tower::service_fn(refuse), incoming));
-    assert_has(not_serving(&handle).await, &["refused this node", "no IP", "the node's id"]);
+    let refuse = |_| async {
+        Ok::<_, std::convert::Infallible>(
+            tonic::Status::invalid_argument("no IP").into_http::<String>(),
+        )
+    };
+    tokio::spawn(
+        tonic::transport::Server::builder()
+            .serve_with_incoming(tower::service_fn(refuse), incoming),
+    );
+    assert_has(
+        not_serving(&handle).await,
+        &["refused this node", "no IP", "the node's id"],
+    );
     logs.wait_for("the control plane refuses this node").await;
     assert_eq!(logs.count("unreachable"), 0);
 }

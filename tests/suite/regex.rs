@@ -54,15 +54,30 @@ pub(crate) fn compile(pattern: &str) -> Result<Listener, xds_listener::Error> {
     let matcher = json!({"prefix": "", "headers": [{"name": "x", "stringMatch": {"safeRegex": {"regex": pattern}}}]});
     let listener = listener(
         "127.0.0.1:1".parse().unwrap(),
-        json!([chain(json!({"routeConfig": routes(json!([route(matcher)]))}))]),
+        json!([chain(
+            json!({"routeConfig": routes(json!([route(matcher)]))})
+        )]),
     );
     Validator::default().listener(resource(&listener).bytes())
 }
 
 pub(crate) fn matches(listener: &Listener, value: &[u8]) -> bool {
     let (address, uri) = ("127.0.0.1:1".parse().unwrap(), "http://a/".parse().unwrap());
-    let headers = [("x".parse().unwrap(), http::HeaderValue::from_bytes(value).unwrap())].into_iter().collect();
-    let probe = Probe { from: address, to: address, uri, headers, principal: None, sni: None, alpn: Vec::new() };
+    let headers = [(
+        "x".parse().unwrap(),
+        http::HeaderValue::from_bytes(value).unwrap(),
+    )]
+    .into_iter()
+    .collect();
+    let probe = Probe {
+        from: address,
+        to: address,
+        uri,
+        headers,
+        principal: None,
+        sni: None,
+        alpn: Vec::new(),
+    };
     tooling::explain(listener, &[], &probe).verdict == Verdict::Allowed
 }
 
@@ -70,17 +85,28 @@ pub(crate) fn matches(listener: &Listener, value: &[u8]) -> bool {
 fn patterns_match_whole_values_with_re2s_meaning() {
     for (pattern, hits, misses) in CASES {
         let listener = compile(pattern).unwrap();
-        hits.iter().for_each(|value| assert!(matches(&listener, value.as_bytes()), "{pattern} must match {value}"));
-        misses
-            .iter()
-            .for_each(|value| assert!(!matches(&listener, value.as_bytes()), "{pattern} must not match {value}"));
+        hits.iter().for_each(|value| {
+            assert!(
+                matches(&listener, value.as_bytes()),
+                "{pattern} must match {value}"
+            )
+        });
+        misses.iter().for_each(|value| {
+            assert!(
+                !matches(&listener, value.as_bytes()),
+                "{pattern} must not match {value}"
+            )
+        });
     }
 }
 
 #[test]
 fn what_re2_rejects_or_we_cannot_translate_is_nacked() {
     for pattern in REJECTED {
-        crate::support::assert_has(compile(pattern).expect_err(pattern), &["safe_regex: ", "not a usable RE2 pattern"]);
+        crate::support::assert_has(
+            compile(pattern).expect_err(pattern),
+            &["safe_regex: ", "not a usable RE2 pattern"],
+        );
     }
 }
 
@@ -95,21 +121,44 @@ fn stray_byte_does_not_defeat_a_wildcard() {
 fn go_agrees_on_these_cases_and_on_random_patterns() {
     const PIECES: &str = r"a b A k é - & ~ , : 0 1 2 . ^ $ | | * + ? ( ( ) ) [ [ [^ ] ] { } {2} {1,} {,1} (?i) (?s) (?m) (?U) (?: (?i: (?-i) < >
         \ \d \D \w \W \s \S \b \B \A \z \Q \E \t \101 \0 \x4b \x{e9} \pL \PL \p{Lu} \p{^Ll} \p{Latin} \- \] \. [:alpha:] [:^upper:] [a-z] [^a]";
-    const LETTERS: [&str; 20] =
-        ["a", "a", "b", "A", "k", "K", "\u{212a}", "é", "É", "-", "&", "~", ",", "0", "2", "[", "]", "{", " ", "\t"];
-    let (mut rng, pieces) = (fastrand::Rng::with_seed(7), PIECES.split_whitespace().collect::<Vec<_>>());
-    let mut random =
-        |from: &[&str], most| (0..rng.usize(..=most)).map(|_| from[rng.usize(..from.len())]).collect::<String>();
+    const LETTERS: [&str; 20] = [
+        "a", "a", "b", "A", "k", "K", "\u{212a}", "é", "É", "-", "&", "~", ",", "0", "2", "[", "]",
+        "{", " ", "\t",
+    ];
+    let (mut rng, pieces) = (
+        fastrand::Rng::with_seed(7),
+        PIECES.split_whitespace().collect::<Vec<_>>(),
+    );
+    let mut random = |from: &[&str], most| {
+        (0..rng.usize(..=most))
+            .map(|_| from[rng.usize(..from.len())])
+            .collect::<String>()
+    };
     let known = CASES.iter().map(|(pattern, hits, misses)| {
-        (pattern.to_string(), hits.iter().chain(*misses).map(|v| v.to_string()).collect())
+        (
+            pattern.to_string(),
+            hits.iter().chain(*misses).map(|v| v.to_string()).collect(),
+        )
     });
-    let generated = (0..20_000).map(|_| (random(&pieces, 6), (0..30).map(|_| random(&LETTERS, 3)).collect()));
+    let generated = (0..20_000).map(|_| {
+        (
+            random(&pieces, 6),
+            (0..30).map(|_| random(&LETTERS, 3)).collect(),
+        )
+    });
     let cases: Vec<(String, Vec<String>)> = known.chain(generated).collect();
 
     let folder = tempfile::tempdir().unwrap();
-    let questions: Vec<_> =
-        cases.iter().map(|(pattern, values)| json!({"Pattern": pattern, "Values": values})).collect();
-    let input = std::fs::File::open(crate::support::write(&folder, "cases", json!(questions).to_string())).unwrap();
+    let questions: Vec<_> = cases
+        .iter()
+        .map(|(pattern, values)| json!({"Pattern": pattern, "Values": values}))
+        .collect();
+    let input = std::fs::File::open(crate::support::write(
+        &folder,
+        "cases",
+        json!(questions).to_string(),
+    ))
+    .unwrap();
     let output = std::process::Command::new("go")
         .args(["run", "./cmd/regex"])
         .current_dir("tests/interop")
@@ -123,9 +172,15 @@ fn go_agrees_on_these_cases_and_on_random_patterns() {
             only_go.extend(theirs.map(|_| pattern));
             continue;
         };
-        let ours: Vec<_> = values.iter().map(|value| matches(&listener, value.as_bytes())).collect();
+        let ours: Vec<_> = values
+            .iter()
+            .map(|value| matches(&listener, value.as_bytes()))
+            .collect();
         assert_eq!(Some(&ours), theirs.as_ref(), "{pattern} on {values:?}");
-        (compared, hits) = (compared + 1, hits + ours.iter().filter(|is_hit| **is_hit).count());
+        (compared, hits) = (
+            compared + 1,
+            hits + ours.iter().filter(|is_hit| **is_hit).count(),
+        );
     }
     println!(
         "{compared} patterns agree, with {hits} matches; {} only Go accepts, such as {:?}",

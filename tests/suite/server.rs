@@ -33,7 +33,9 @@ macro_rules! both {
 /// A unary handler waits for its request to end, so this one never answers.
 async fn stalled(client: &Client, call: &Call) -> client::Stream {
     let stream = client.open(call).await.unwrap();
-    client.code(&Call::to("/no.Such/Method").header("grpc-timeout", "50m")).await;
+    client
+        .code(&Call::to("/no.Such/Method").header("grpc-timeout", "50m"))
+        .await;
     stream
 }
 
@@ -41,9 +43,17 @@ async fn stalled(client: &Client, call: &Call) -> client::Stream {
 async fn addresses_and_unknown_methods() {
     for dial in both!() {
         let client = dial.connect().await.unwrap();
-        assert_eq!(client.ask("addresses?").await, format!("{} {}", client.local, dial.to));
+        assert_eq!(
+            client.ask("addresses?").await,
+            format!("{} {}", client.local, dial.to)
+        );
         assert_eq!(client.ask("certs?").await, "None");
-        for path in ["/no.Such/Method", "/grpc.examples.echo.Echo/None", "/grpc.examples.echo.Echo", "/"] {
+        for path in [
+            "/no.Such/Method",
+            "/grpc.examples.echo.Echo/None",
+            "/grpc.examples.echo.Echo",
+            "/",
+        ] {
             assert_eq!(client.code(&Call::to(path)).await, Code::Unimplemented);
         }
     }
@@ -51,16 +61,34 @@ async fn addresses_and_unknown_methods() {
 
 #[tokio::test]
 async fn shorter_of_the_two_timeouts_applies_and_a_malformed_one_does_not() {
-    for (dial, timed_out) in both!(.timeout(3600 * SECOND)).into_iter().zip([Code::Cancelled, Code::DeadlineExceeded]) {
+    for (dial, timed_out) in both!(.timeout(3600 * SECOND))
+        .into_iter()
+        .zip([Code::Cancelled, Code::DeadlineExceeded])
+    {
         let client = dial.connect().await.unwrap();
-        let mut short = client.open(&Call::unary().header("grpc-timeout", "20m")).await.unwrap();
-        assert_eq!(promptly(short.receive()).await.unwrap_err().code(), timed_out);
+        let mut short = client
+            .open(&Call::unary().header("grpc-timeout", "20m"))
+            .await
+            .unwrap();
+        assert_eq!(
+            promptly(short.receive()).await.unwrap_err().code(),
+            timed_out
+        );
         for value in ["", "m", "1x", "-1m", "000000001n", "99999999H"] {
-            assert_eq!(client.code(&Call::unary().header("grpc-timeout", value)).await, Code::Ok, "{value}");
+            assert_eq!(
+                client
+                    .code(&Call::unary().header("grpc-timeout", value))
+                    .await,
+                Code::Ok,
+                "{value}"
+            );
         }
         let mut long = stalled(&client, &Call::unary().header("grpc-timeout", "2H")).await;
         skip(3601 * SECOND).await;
-        assert_eq!(promptly(long.receive()).await.unwrap_err().code(), timed_out);
+        assert_eq!(
+            promptly(long.receive()).await.unwrap_err().code(),
+            timed_out
+        );
     }
 }
 
@@ -68,16 +96,25 @@ fn tagging<S>(
     tag: &'static str,
 ) -> impl tower::Layer<
     S,
-    Service: Service<Request<Body>, Response = Response<Body>, Error = Failure, Future: Send> + Clone + Send,
+    Service: Service<Request<Body>, Response = Response<Body>, Error = Failure, Future: Send>
+                 + Clone
+                 + Send,
 > + Clone
 where
-    S: Service<Request<Body>, Response = Response<Body>, Error: Into<Failure>, Future: Send> + Clone + Send + 'static,
+    S: Service<Request<Body>, Response = Response<Body>, Error: Into<Failure>, Future: Send>
+        + Clone
+        + Send
+        + 'static,
 {
     tower::layer::layer_fn(move |inner: S| {
         tower::service_fn(move |request: Request<Body>| {
             let inner = inner.clone();
             async move {
-                match request.headers().get("x-fail").map(|value| value.as_bytes()) {
+                match request
+                    .headers()
+                    .get("x-fail")
+                    .map(|value| value.as_bytes())
+                {
                     Some(b"status") => Err(Status::not_found(tag).into()),
                     Some(_) => Err("not a status".into()),
                     None => inner.oneshot(request).await.map_err(Into::into),
@@ -91,9 +128,15 @@ where
 async fn layers_run_in_order_and_their_errors_become_statuses() {
     for dial in both!(.layer(tagging("first")).layer(tagging("second"))) {
         let client = dial.connect().await.unwrap();
-        let status = client.call(&Call::unary().header("x-fail", "status"), "").await.unwrap_err();
+        let status = client
+            .call(&Call::unary().header("x-fail", "status"), "")
+            .await
+            .unwrap_err();
         assert_eq!((status.code(), status.message()), (Code::NotFound, "first"));
-        assert_eq!(client.code(&Call::unary().header("x-fail", "other")).await, LOST);
+        assert_eq!(
+            client.code(&Call::unary().header("x-fail", "other")).await,
+            LOST
+        );
         assert_eq!(client.code(&Call::unary()).await, Code::Ok);
     }
 }
@@ -125,7 +168,9 @@ async fn announced(dial: &Dial) -> (Vec<(u8, u32)>, u32) {
     let mut client = Frames(dial.tcp().await.unwrap());
     client.send(PREFACE).await;
     let settings = client.next_of(SETTINGS).await.unwrap();
-    let settings = (0..settings.payload.len()).step_by(6).map(|at| (settings.payload[at + 1], settings.word(at + 2)));
+    let settings = (0..settings.payload.len())
+        .step_by(6)
+        .map(|at| (settings.payload[at + 1], settings.word(at + 2)));
     (settings.collect(), client.next_of(8).await.unwrap().word(0))
 }
 
@@ -133,12 +178,21 @@ async fn announced(dial: &Dial) -> (Vec<(u8, u32)>, u32) {
 async fn windows_frames_and_streams_are_announced_alike() {
     let [theirs, ours] = both!(.initial_stream_window_size(70_000).initial_connection_window_size(200_000)
         .max_frame_size(20_000).http2_max_header_list_size(4000).max_concurrent_streams(7));
-    let expected = |header_bytes| (vec![(3, 7), (4, 70_000), (5, 20_000), (6, header_bytes)], 200_000 - 65_535);
+    let expected = |header_bytes| {
+        (
+            vec![(3, 7), (4, 70_000), (5, 20_000), (6, header_bytes)],
+            200_000 - 65_535,
+        )
+    };
     assert_eq!(announced(&theirs).await, expected(4000));
     // Ours decodes more than it takes, so that a large request fails alone.
     assert_eq!(announced(&ours).await, expected(256 << 10));
     for dial in [theirs, ours] {
-        assert_ne!(dial.code(&Call::unary().header("x-big", [b'x'; 5000])).await, Some(Code::Ok));
+        assert_ne!(
+            dial.code(&Call::unary().header("x-big", [b'x'; 5000]))
+                .await,
+            Some(Code::Ok)
+        );
     }
 }
 
@@ -155,7 +209,10 @@ async fn streams_are_not_capped_at_hypers_200() {
 
 #[tokio::test]
 async fn keepalive_closes_a_connection_that_does_not_answer() {
-    let (interval, timeout) = (Some(Duration::from_millis(20)), Some(Duration::from_millis(20)));
+    let (interval, timeout) = (
+        Some(Duration::from_millis(20)),
+        Some(Duration::from_millis(20)),
+    );
     for dial in both!(.http2_keepalive_interval(interval).http2_keepalive_timeout(timeout)) {
         let mut client = Frames::connect(&dial).await;
         assert_eq!(client.next_of(PING).await.unwrap().flags, 0);
@@ -172,7 +229,9 @@ async fn old_connections_are_drained_and_then_cut() {
     }
     for dial in both!(.max_connection_age(100 * SECOND).max_connection_age_grace(50 * SECOND)) {
         let mut client = Frames::connect(&dial).await;
-        client.start(1, STREAMING, &[(":authority", "a")], false).await;
+        client
+            .start(1, STREAMING, &[(":authority", "a")], false)
+            .await;
         assert!(client.is_served(1).await);
         skip(111 * SECOND).await;
         client.send(&frame(DATA, 0, 1, &[0; 5])).await;
@@ -185,70 +244,138 @@ async fn old_connections_are_drained_and_then_cut() {
 #[tokio::test]
 async fn edit_of_another_chain_puts_no_deadline_on_a_connection_that_is_draining_for_age() {
     let server = echo_server(Credentials::xds_or_plaintext()).max_connection_age(100 * SECOND);
-    let rig = Setup { server, ..Setup::default() }.start().await;
+    let rig = Setup {
+        server,
+        ..Setup::default()
+    }
+    .start()
+    .await;
     rig.apply_chain(ChainSpec::new("a")).await;
     let client = rig.connect().await;
     let mut stream = client.stream(&Call::streaming()).await;
     skip(111 * SECOND).await;
     until(async || rig.handle.stats().connections.draining == 1).await;
-    rig.apply(rig.spec().chain(ChainSpec::new("a")).chain(ChainSpec::new("b").source_port(1))).await;
+    rig.apply(
+        rig.spec()
+            .chain(ChainSpec::new("a"))
+            .chain(ChainSpec::new("b").source_port(1)),
+    )
+    .await;
     skip(601 * SECOND).await;
     assert_eq!(stream.echo().await, Code::Ok);
-    rig.apply_chain(ChainSpec::new("a").rbac("authz", RbacSpec::allow())).await;
+    rig.apply_chain(ChainSpec::new("a").rbac("authz", RbacSpec::allow()))
+        .await;
     skip(601 * SECOND).await;
-    assert_eq!(stream.receive().await.unwrap_err().code(), Code::Unavailable);
+    assert_eq!(
+        stream.receive().await.unwrap_err().code(),
+        Code::Unavailable
+    );
 }
 
 /// `TCP_NODELAY` and the keepalive time of the server's end of a connection in this process.
 #[cfg(target_os = "linux")]
 fn socket_options(client: &Client) -> (bool, Option<Duration>) {
     let socket = servers_end(client);
-    (socket.tcp_nodelay().unwrap(), socket.keepalive().unwrap().then(|| socket.tcp_keepalive_time().unwrap()))
+    (
+        socket.tcp_nodelay().unwrap(),
+        socket
+            .keepalive()
+            .unwrap()
+            .then(|| socket.tcp_keepalive_time().unwrap()),
+    )
 }
 
 #[cfg(target_os = "linux")]
 fn servers_end(client: &Client) -> socket2::Socket {
     use rustix::process::{PidfdFlags, PidfdGetfdFlags, getpid, pidfd_getfd, pidfd_open};
     let process = pidfd_open(getpid(), PidfdFlags::empty()).unwrap();
-    let mut sockets =
-        (0..1000).filter_map(|fd| pidfd_getfd(&process, fd, PidfdGetfdFlags::empty()).ok()).map(socket2::Socket::from);
-    sockets.find(|socket| socket.peer_addr().is_ok_and(|peer| peer.as_socket() == Some(client.local))).unwrap()
+    let mut sockets = (0..1000)
+        .filter_map(|fd| pidfd_getfd(&process, fd, PidfdGetfdFlags::empty()).ok())
+        .map(socket2::Socket::from);
+    sockets
+        .find(|socket| {
+            socket
+                .peer_addr()
+                .is_ok_and(|peer| peer.as_socket() == Some(client.local))
+        })
+        .unwrap()
 }
 
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn accepted_sockets_get_nodelay_and_keepalive() {
     let None = in_child("") else { return };
-    let changed = echo_server(Credentials::xds_or_plaintext()).tcp_nodelay(false).tcp_keepalive(Some(9 * SECOND));
+    let changed = echo_server(Credentials::xds_or_plaintext())
+        .tcp_nodelay(false)
+        .tcp_keepalive(Some(9 * SECOND));
     for (setup, expected) in [
         (Setup::default(), (true, Some(15 * SECOND))),
-        (Setup { listener: XdsListener::builder().tcp_keepalive(None), ..Setup::default() }, (true, None)),
         (
-            Setup { server: echo_server(Credentials::xds_or_plaintext()).tcp_keepalive(None), ..Setup::default() },
+            Setup {
+                listener: XdsListener::builder().tcp_keepalive(None),
+                ..Setup::default()
+            },
             (true, None),
         ),
         (
-            Setup { listener: XdsListener::builder().tcp_keepalive(7 * SECOND), ..Setup::default() },
+            Setup {
+                server: echo_server(Credentials::xds_or_plaintext()).tcp_keepalive(None),
+                ..Setup::default()
+            },
+            (true, None),
+        ),
+        (
+            Setup {
+                listener: XdsListener::builder().tcp_keepalive(7 * SECOND),
+                ..Setup::default()
+            },
             (true, Some(7 * SECOND)),
         ),
-        (Setup { server: changed, ..Setup::default() }, (false, Some(9 * SECOND))),
+        (
+            Setup {
+                server: changed,
+                ..Setup::default()
+            },
+            (false, Some(9 * SECOND)),
+        ),
     ] {
         let rig = setup.start().await;
         rig.apply_chain(ChainSpec::new("a")).await;
         assert_eq!(socket_options(&rig.connect().await), expected);
     }
-    let server = echo_server(Credentials::xds_or_plaintext()).tcp_keepalive_interval(Some(3 * SECOND));
-    let rig = Setup { server: server.tcp_keepalive_retries(Some(4)), ..Setup::default() }.start().await;
+    let server =
+        echo_server(Credentials::xds_or_plaintext()).tcp_keepalive_interval(Some(3 * SECOND));
+    let rig = Setup {
+        server: server.tcp_keepalive_retries(Some(4)),
+        ..Setup::default()
+    }
+    .start()
+    .await;
     rig.apply_chain(ChainSpec::new("a")).await;
     let socket = servers_end(&rig.connect().await);
-    assert_eq!((socket.tcp_keepalive_interval().unwrap(), socket.tcp_keepalive_retries().unwrap()), (3 * SECOND, 4));
+    assert_eq!(
+        (
+            socket.tcp_keepalive_interval().unwrap(),
+            socket.tcp_keepalive_retries().unwrap()
+        ),
+        (3 * SECOND, 4)
+    );
 }
 
 #[tokio::test]
 async fn optional_service_is_served_only_if_there_is_one() {
-    for (service, code) in [(Some(EchoServer::default()), Code::Ok), (None, Code::Unimplemented)] {
-        let server = XdsServer::builder(Credentials::xds_or_plaintext()).add_optional_service(service);
-        let rig = Setup { server, ..Setup::default() }.start().await;
+    for (service, code) in [
+        (Some(EchoServer::default()), Code::Ok),
+        (None, Code::Unimplemented),
+    ] {
+        let server =
+            XdsServer::builder(Credentials::xds_or_plaintext()).add_optional_service(service);
+        let rig = Setup {
+            server,
+            ..Setup::default()
+        }
+        .start()
+        .await;
         rig.apply_chain(ChainSpec::new("a")).await;
         assert_eq!(rig.dial().code(&Call::unary()).await, Some(code));
     }
@@ -263,21 +390,42 @@ async fn rbac_runs_before_the_users_layers_and_unclaimed_paths_go_to_added_route
         tracing::info!("the layer saw {}", request.uri().path());
         request
     });
-    let server =
-        XdsServer::builder(Credentials::xds_or_plaintext()).layer(log).trace_fn(|_| tracing::info_span!("my_span"));
-    tokio::spawn(server.add_routes(tonic::service::Routes::new(EchoServer::default())).serve(listener));
-    let chain = ChainSpec::new("a").rbac("authz", RbacSpec::allow().policy("p", PolicySpec::any().path(UNARY)));
-    handle.active(&xds.set(ListenerSpec::new(address).chain(chain)).unwrap()).await.unwrap();
-    assert_eq!(Dial::to(address).code(&Call::streaming()).await, Some(Code::PermissionDenied));
+    let server = XdsServer::builder(Credentials::xds_or_plaintext())
+        .layer(log)
+        .trace_fn(|_| tracing::info_span!("my_span"));
+    tokio::spawn(
+        server
+            .add_routes(tonic::service::Routes::new(EchoServer::default()))
+            .serve(listener),
+    );
+    let chain = ChainSpec::new("a").rbac(
+        "authz",
+        RbacSpec::allow().policy("p", PolicySpec::any().path(UNARY)),
+    );
+    handle
+        .active(&xds.set(ListenerSpec::new(address).chain(chain)).unwrap())
+        .await
+        .unwrap();
+    assert_eq!(
+        Dial::to(address).code(&Call::streaming()).await,
+        Some(Code::PermissionDenied)
+    );
     assert_eq!(Dial::to(address).code(&Call::unary()).await, Some(Code::Ok));
     assert_eq!((logs.count("the layer saw"), logs.count("my_span")), (1, 1));
 }
 
 #[tokio::test]
 async fn option_that_http2_forbids_fails_at_the_start() {
-    let rig =
-        Setup { server: echo_server(Credentials::xds_only()).max_frame_size(1), ..Setup::default() }.start().await;
-    assert_has(rig.task.await.unwrap().unwrap_err(), &["max_frame_size is 1"]);
+    let rig = Setup {
+        server: echo_server(Credentials::xds_only()).max_frame_size(1),
+        ..Setup::default()
+    }
+    .start()
+    .await;
+    assert_has(
+        rig.task.await.unwrap().unwrap_err(),
+        &["max_frame_size is 1"],
+    );
 }
 
 #[tokio::test]
@@ -291,15 +439,27 @@ async fn panic_while_accepting_reaches_the_caller_and_closes_the_socket() {
     let (xds, unique) = (MemoryClient::default(), Unique);
     let listener = XdsListener::new(bind("127.0.0.1:0"), xds.clone()).unwrap();
     let address = listener.local_addr();
-    listener.handle().active(&xds.set(ListenerSpec::new(address).chain(ChainSpec::new("a"))).unwrap()).await.unwrap();
+    listener
+        .handle()
+        .active(
+            &xds.set(ListenerSpec::new(address).chain(ChainSpec::new("a")))
+                .unwrap(),
+        )
+        .await
+        .unwrap();
     let service = tower::service_fn(move |_| {
         let _ = &unique;
-        std::future::ready(Ok::<_, std::convert::Infallible>(http::Response::new(tonic::body::Body::empty())))
+        std::future::ready(Ok::<_, std::convert::Infallible>(http::Response::new(
+            tonic::body::Body::empty(),
+        )))
     });
     let server = XdsServer::builder(Credentials::xds_or_plaintext());
     let serving = tokio::spawn(server.serve_service(listener, service, std::future::pending()));
     assert!(Dial::to(address).is_refused().await);
-    assert_eq!(serving.await.unwrap_err().into_panic().downcast_ref(), Some(&"there is only one"));
+    assert_eq!(
+        serving.await.unwrap_err().into_panic().downcast_ref(),
+        Some(&"there is only one")
+    );
     until(async || Dial::to(address).tcp().await.is_err()).await;
 }
 
@@ -309,9 +469,21 @@ async fn add_service_takes_an_intercepted_service() {
         true => Ok(request),
         false => Err(tonic::Status::unauthenticated("no pass")),
     };
-    let service = tonic::service::interceptor::InterceptedService::new(EchoServer(describe_or_echo), guard);
-    let rig = Setup { server: bare_server().add_optional_service(Some(service)), ..Setup::default() }.start().await;
+    let service =
+        tonic::service::interceptor::InterceptedService::new(EchoServer(describe_or_echo), guard);
+    let rig = Setup {
+        server: bare_server().add_optional_service(Some(service)),
+        ..Setup::default()
+    }
+    .start()
+    .await;
     rig.apply_chain(ChainSpec::new("a")).await;
-    assert_eq!(rig.dial().code(&Call::unary()).await, Some(Code::Unauthenticated));
-    assert_eq!(rig.dial().code(&Call::unary().header("x-pass", "1")).await, Some(Code::Ok));
+    assert_eq!(
+        rig.dial().code(&Call::unary()).await,
+        Some(Code::Unauthenticated)
+    );
+    assert_eq!(
+        rig.dial().code(&Call::unary().header("x-pass", "1")).await,
+        Some(Code::Ok)
+    );
 }

@@ -21,22 +21,37 @@ impl AuditLogger for Logger {
 
 /// A chain for 127.0.0.`host` that serves `path`, and audits with the action `action`.
 fn audited(host: u8, path: &str, action: &str) -> Value {
-    let logger = any("udpa.type.v1.TypedStruct", json!({"typeUrl": "example/mine"}));
+    let logger = any(
+        "udpa.type.v1.TypedStruct",
+        json!({"typeUrl": "example/mine"}),
+    );
     let mut rbac = rules(action, anything(), anything());
-    rbac["rules"]["auditLoggingOptions"] = json!({"loggerConfigs": [{"auditLogger": {"typedConfig": logger}}]});
-    let manager =
-        json!({"routeConfig": routes(json!([route(json!({"path": path}))])), "httpFilters": filters(&[rbac])});
+    rbac["rules"]["auditLoggingOptions"] =
+        json!({"loggerConfigs": [{"auditLogger": {"typedConfig": logger}}]});
+    let manager = json!({"routeConfig": routes(json!([route(json!({"path": path}))])), "httpFilters": filters(&[rbac])});
     let source = json!({"addressPrefix": format!("127.0.0.{host}"), "prefixLen": 32});
-    with(chain(manager), json!({"filterChainMatch": {"sourcePrefixRanges": [source]}}))
+    with(
+        chain(manager),
+        json!({"filterChainMatch": {"sourcePrefixRanges": [source]}}),
+    )
 }
 
 #[tokio::test]
 async fn filter_is_compiled_once_for_all_chains_and_updates_and_freed_with_its_last_use() {
-    let (plane, alive, (made, makings)) =
-        (ControlPlane::start().await.unwrap(), Arc::new(()), std::sync::mpsc::channel());
+    let (plane, alive, (made, makings)) = (
+        ControlPlane::start().await.unwrap(),
+        Arc::new(()),
+        std::sync::mpsc::channel(),
+    );
     let weak = Arc::downgrade(&alive);
-    let factory = move |_: &str| Ok(made.send(()).map(|()| Logger(weak.upgrade().unwrap())).unwrap());
-    let client = AdsClient::builder(plane.bootstrap()).validator(Validator::builder().audit_logger("mine", factory));
+    let factory = move |_: &str| {
+        Ok(made
+            .send(())
+            .map(|()| Logger(weak.upgrade().unwrap()))
+            .unwrap())
+    };
+    let client = AdsClient::builder(plane.bootstrap())
+        .validator(Validator::builder().audit_logger("mine", factory));
     let (address, handle) = serve(client.build().unwrap(), "127.0.0.1:0");
     for (path, action, compiled, code) in [
         (UNARY, "ALLOW", 1, Code::Ok),
@@ -45,7 +60,10 @@ async fn filter_is_compiled_once_for_all_chains_and_updates_and_freed_with_its_l
         (UNARY, "ALLOW", 1, Code::Ok),
     ] {
         let chains = json!([audited(1, path, action), audited(2, "/other", action)]);
-        handle.active(&plane.set(resource(&listener(address, chains)))).await.unwrap();
+        handle
+            .active(&plane.set(resource(&listener(address, chains))))
+            .await
+            .unwrap();
         assert_eq!(makings.try_iter().count(), compiled, "{path} {action}");
         assert_eq!(Dial::to(address).code(&Call::unary()).await, Some(code));
         until(async || Arc::strong_count(&alive) == 2).await;
@@ -58,17 +76,31 @@ fn sized(address: SocketAddr, sizes: &[usize]) -> Resource {
         // The first pattern is in every chain.
         let routes = (0..size).map(|n| RouteSpec::regex(&format!("/{}/.*", n * (size + 100))));
         let policy = PolicySpec::any().principal_regex(&format!("caller{size}.*"));
-        let chain = ChainSpec::new("a").source_port(port).routes(RoutesSpec::new("r").host("*", routes));
+        let chain = ChainSpec::new("a")
+            .source_port(port)
+            .routes(RoutesSpec::new("r").host("*", routes));
         chain.rbac("f", RbacSpec::allow().policy("p", policy))
     });
-    chains.fold(ListenerSpec::new(address), ListenerSpec::chain).into()
+    chains
+        .fold(ListenerSpec::new(address), ListenerSpec::chain)
+        .into()
 }
 
 #[tokio::test]
 async fn parts_that_are_taken_over_count_against_the_limits() {
-    for (limit, max) in [(Limit::Routes, 12), (Limit::Policies, 3), (Limit::TotalRegexBytes, 70_000)] {
-        let (plane, validator) = (ControlPlane::start().await.unwrap(), Validator::builder().limit(limit, max));
-        let client = AdsClient::builder(plane.bootstrap()).validator(validator.clone()).build().unwrap();
+    for (limit, max) in [
+        (Limit::Routes, 12),
+        (Limit::Policies, 3),
+        (Limit::TotalRegexBytes, 70_000),
+    ] {
+        let (plane, validator) = (
+            ControlPlane::start().await.unwrap(),
+            Validator::builder().limit(limit, max),
+        );
+        let client = AdsClient::builder(plane.bootstrap())
+            .validator(validator.clone())
+            .build()
+            .unwrap();
         let ((address, _handle), fresh) = (serve(client, "127.0.0.1:0"), validator.build());
         let (mut rng, mut refused) = (fastrand::Rng::with_seed(1), 0);
         for _ in 0..40 {
@@ -96,9 +128,15 @@ fn shared_parts_count_once_for_each_distinct_manager() {
                 with(chain(manager), json!({"filterChainMatch": {"sourcePorts": [port]}}))
             });
             let listener = resource(&listener("[::]:1".parse().unwrap(), chains.collect()));
-            Validator::builder().limit(limit, 3 * each).build().listener(listener.bytes())
+            Validator::builder()
+                .limit(limit, 3 * each)
+                .build()
+                .listener(listener.bytes())
         };
         assert!(judge(3).is_ok());
-        assert_has(judge(4).unwrap_err(), &["filter_chains[3]", &format!("Limit::{limit:?}")]);
+        assert_has(
+            judge(4).unwrap_err(),
+            &["filter_chains[3]", &format!("Limit::{limit:?}")],
+        );
     }
 }

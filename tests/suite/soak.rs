@@ -22,8 +22,14 @@ use crate::support::*;
 const BATCH: &str = "spiffe://cluster.local/ns/shop/sa/batch";
 
 pub(crate) fn resident_kib() -> usize {
-    let output = std::process::Command::new("ps").args(["-o", "rss=", "-p", &std::process::id().to_string()]).output();
-    String::from_utf8(output.unwrap().stdout).unwrap().trim().parse().unwrap()
+    let output = std::process::Command::new("ps")
+        .args(["-o", "rss=", "-p", &std::process::id().to_string()])
+        .output();
+    String::from_utf8(output.unwrap().stdout)
+        .unwrap()
+        .trim()
+        .parse()
+        .unwrap()
 }
 
 #[derive(Clone, Default)]
@@ -65,15 +71,26 @@ async fn call(dial: Dial, is_allowed: bool, end: Instant, tally: Tally) {
 async fn misbehave(dial: &Dial, tally: &Tally) -> Option<()> {
     let stalled: Vec<_> = [dial.tcp().await.ok()?, dial.tcp().await.ok()?].into();
     tally.add("rounds of stalled handshakes");
-    let junk: Vec<_> = std::iter::repeat_with(|| fastrand::u8(..)).take(2000).collect();
+    let junk: Vec<_> = std::iter::repeat_with(|| fastrand::u8(..))
+        .take(2000)
+        .collect();
     dial.tcp().await.ok()?.write_all(&junk).await.ok()?;
     tally.add("rounds of junk");
     let connector = tokio_rustls::TlsConnector::from(Arc::new(dial.tls.clone()?));
-    let mut stream = connector.connect("localhost".try_into().ok()?, dial.tcp().await.ok()?).await.ok()?;
+    let mut stream = connector
+        .connect("localhost".try_into().ok()?, dial.tcp().await.ok()?)
+        .await
+        .ok()?;
     let resets = (0..500).flat_map(|n| {
-        [headers(2 * n + 1, STREAMING, &[(":authority", "a")]), frame(RST_STREAM, 0, 2 * n + 1, &[0, 0, 0, 8])].concat()
+        [
+            headers(2 * n + 1, STREAMING, &[(":authority", "a")]),
+            frame(RST_STREAM, 0, 2 * n + 1, &[0, 0, 0, 8]),
+        ]
+        .concat()
     });
-    let _ = stream.write_all(&PREFACE.iter().copied().chain(resets).collect::<Vec<_>>()).await;
+    let _ = stream
+        .write_all(&PREFACE.iter().copied().chain(resets).collect::<Vec<_>>())
+        .await;
     tally.add("rounds of rapid resets");
     for stream in stalled {
         rest_of(stream).await;
@@ -88,30 +105,55 @@ async fn soak() {
     if let Some(output) = in_child("ulimit -n 256") {
         return print!("{}", String::from_utf8_lossy(&output.stdout));
     }
-    let length = Duration::from_secs(std::env::var("SOAK_SECONDS").map_or(600, |seconds| seconds.parse().unwrap()));
-    let (plane, mesh, folder, tally) =
-        (ControlPlane::start().await.unwrap(), Authority::new(), tempfile::tempdir().unwrap(), Tally::default());
+    let length = Duration::from_secs(
+        std::env::var("SOAK_SECONDS").map_or(600, |seconds| seconds.parse().unwrap()),
+    );
+    let (plane, mesh, folder, tally) = (
+        ControlPlane::start().await.unwrap(),
+        Authority::new(),
+        tempfile::tempdir().unwrap(),
+        Tally::default(),
+    );
     let files = file_watcher(write_certificate(&folder, &mesh.issue(&["localhost"])));
-    let client =
-        crate::ads::builder(&bootstrap(plane.server_uri(), json!({"certificate_providers": {"default": files}})))
-            .build()
-            .unwrap();
-    let listener =
-        xds_listener::XdsListener::builder().handshake_timeout(3 * SECOND).build(bind("127.0.0.1:0"), client).unwrap();
+    let client = crate::ads::builder(&bootstrap(
+        plane.server_uri(),
+        json!({"certificate_providers": {"default": files}}),
+    ))
+    .build()
+    .unwrap();
+    let listener = xds_listener::XdsListener::builder()
+        .handshake_timeout(3 * SECOND)
+        .build(bind("127.0.0.1:0"), client)
+        .unwrap();
     let (address, handle) = (listener.local_addr(), listener.handle());
     let counting = crate::echo::EchoServer(|request| {
         HANDLED.fetch_add(1, std::sync::atomic::Ordering::SeqCst);
         request.into_inner()
     });
     tokio::spawn(
-        xds_listener::XdsServer::builder(xds_listener::Credentials::xds_only()).add_service(counting).serve(listener),
+        xds_listener::XdsServer::builder(xds_listener::Credentials::xds_only())
+            .add_service(counting)
+            .serve(listener),
     );
-    let rbac = |round: u32| RbacSpec::allow().policy(&round.to_string(), PolicySpec::any().principal(FRONTEND));
+    let rbac = |round: u32| {
+        RbacSpec::allow().policy(&round.to_string(), PolicySpec::any().principal(FRONTEND))
+    };
     let routes = |round| {
-        RoutesSpec::new("r").host("*", [RouteSpec::path(UNARY).rbac("authz", rbac(round)), RouteSpec::prefix("/")])
+        RoutesSpec::new("r").host(
+            "*",
+            [
+                RouteSpec::path(UNARY).rbac("authz", rbac(round)),
+                RouteSpec::prefix("/"),
+            ],
+        )
     };
     let spec = |round| {
-        ListenerSpec::new(address).chain(ChainSpec::new("a").mtls("default").rds("r").rbac("authz", rbac(round)))
+        ListenerSpec::new(address).chain(
+            ChainSpec::new("a")
+                .mtls("default")
+                .rds("r")
+                .rbac("authz", rbac(round)),
+        )
     };
     plane.set(routes(0));
     handle.active(&plane.set(spec(0))).await.unwrap();
@@ -120,7 +162,9 @@ async fn soak() {
     let mut round = 0;
     let mut run_for = async |length| {
         let (end, mut load) = (Instant::now() + length, JoinSet::new());
-        for name in [FRONTEND, FRONTEND, FRONTEND, FRONTEND, FRONTEND, FRONTEND, BATCH, BATCH] {
+        for name in [
+            FRONTEND, FRONTEND, FRONTEND, FRONTEND, FRONTEND, FRONTEND, BATCH, BATCH,
+        ] {
             load.spawn(call(dial(name), name == FRONTEND, end, tally.clone()));
         }
         while Instant::now() < end {
@@ -140,7 +184,8 @@ async fn soak() {
                 tally.add("control plane restarts");
             } else if round % 5 == 0 {
                 let socket = tokio::net::TcpSocket::new_v4().unwrap();
-                let _hoard: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
+                let _hoard: Vec<_> =
+                    std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
                 let _waiting = socket.connect(address).await;
                 sleep(SECOND / 2).await;
                 tally.add("descriptor exhaustions");
@@ -150,7 +195,10 @@ async fn soak() {
             }
         }
         load.join_all().await;
-        until(async || handle.stats().connections.open == 0 && handle.status().ambient_error().is_none()).await;
+        until(async || {
+            handle.stats().connections.open == 0 && handle.status().ambient_error().is_none()
+        })
+        .await;
         sleep(SECOND).await;
         (alive_tasks(), open_descriptors(), resident_kib())
     };

@@ -13,11 +13,16 @@ use crate::support::*;
 
 /// A server on mTLS whose identity and roots come from these `file_watcher` configurations.
 async fn with_files(identity: Value, roots: Value) -> Rig {
-    let providers =
-        json!({"certificate_providers": {"identity": file_watcher(identity), "roots": file_watcher(roots)}});
+    let providers = json!({"certificate_providers": {"identity": file_watcher(identity), "roots": file_watcher(roots)}});
     let bootstrap = Bootstrap::from_json(&bootstrap("127.0.0.1:1", providers).to_string()).unwrap();
-    let rig = Setup { validator: Validator::builder().bootstrap(&bootstrap), ..Setup::default() }.start().await;
-    rig.apply_chain(ChainSpec::new("a").mtls_with_roots("identity", "roots")).await;
+    let rig = Setup {
+        validator: Validator::builder().bootstrap(&bootstrap),
+        ..Setup::default()
+    }
+    .start()
+    .await;
+    rig.apply_chain(ChainSpec::new("a").mtls_with_roots("identity", "roots"))
+        .await;
     rig
 }
 
@@ -38,71 +43,154 @@ async fn mtls_admits_only_current_certificates_from_the_trusted_root_and_tells_t
     let client = rig.dial_as(&[FRONTEND]).connect().await.unwrap();
     assert_eq!(client.ask("spiffe?").await, format!("Some({FRONTEND:?}) 1"));
     assert_eq!(client.ask("certs?").await, "Some(1)");
-    assert_eq!(client.ask("addresses?").await, format!("{} {}", client.local, rig.address));
+    assert_eq!(
+        client.ask("addresses?").await,
+        format!("{} {}", client.local, rig.address)
+    );
     for names in [
         &[FRONTEND, "spiffe://other/id"][..],
         &["spiffe://cluster.local/a/../b"],
         &["spiffe://Upper/a"],
         &["https://a/b"],
     ] {
-        assert_eq!(rig.dial_as(names).connect().await.unwrap().ask("spiffe?").await, "None 1");
+        assert_eq!(
+            rig.dial_as(names)
+                .connect()
+                .await
+                .unwrap()
+                .ask("spiffe?")
+                .await,
+            "None 1"
+        );
     }
 
     let (roots, stranger) = (rig.authority.pem(), Authority::new().issue(&[FRONTEND]));
     assert!(rig.dial().is_refused().await);
     assert!(rig.dial().tls(roots, None).is_refused().await);
-    assert!(rig.dial().tls(roots, Some((stranger.pem(), stranger.key_pem()))).is_refused().await);
-    assert!(rig.dial().identity(&rig.authority.issue_expired(&[FRONTEND])).is_refused().await);
+    assert!(
+        rig.dial()
+            .tls(roots, Some((stranger.pem(), stranger.key_pem())))
+            .is_refused()
+            .await
+    );
+    assert!(
+        rig.dial()
+            .identity(&rig.authority.issue_expired(&[FRONTEND]))
+            .is_refused()
+            .await
+    );
 }
 
 #[tokio::test]
 async fn optional_client_certificate_must_verify_if_it_is_sent() {
     let rig = Rig::start().await;
-    let optional = with(chain(json!({})), tls(json!({"validationContext": roots()}), json!({})));
-    rig.apply(resource(&listener(rig.address, json!([optional])))).await;
+    let optional = with(
+        chain(json!({})),
+        tls(json!({"validationContext": roots()}), json!({})),
+    );
+    rig.apply(resource(&listener(rig.address, json!([optional]))))
+        .await;
     let stranger = Authority::new().issue(&[FRONTEND]);
-    assert_eq!(rig.dial().tls(rig.authority.pem(), None).connect().await.unwrap().ask("spiffe?").await, "None 0");
-    assert!(rig.dial().tls(rig.authority.pem(), Some((stranger.pem(), stranger.key_pem()))).is_refused().await);
+    assert_eq!(
+        rig.dial()
+            .tls(rig.authority.pem(), None)
+            .connect()
+            .await
+            .unwrap()
+            .ask("spiffe?")
+            .await,
+        "None 0"
+    );
+    assert!(
+        rig.dial()
+            .tls(
+                rig.authority.pem(),
+                Some((stranger.pem(), stranger.key_pem()))
+            )
+            .is_refused()
+            .await
+    );
     rig.apply_chain(ChainSpec::new("a").tls("default")).await;
-    assert_eq!(rig.dial_as(&[FRONTEND]).connect().await.unwrap().ask("spiffe?").await, "None 0");
+    assert_eq!(
+        rig.dial_as(&[FRONTEND])
+            .connect()
+            .await
+            .unwrap()
+            .ask("spiffe?")
+            .await,
+        "None 0"
+    );
 }
 
 #[tokio::test]
 async fn deprecated_provider_fields_work_alone_and_yield_to_the_current_ones() {
     let rig = Rig::start().await;
-    let (good, bad) = (json!({"instanceName": "default"}), json!({"instanceName": "unknown"}));
+    let (good, bad) = (
+        json!({"instanceName": "default"}),
+        json!({"instanceName": "unknown"}),
+    );
     for common in [
         json!({"tlsCertificateProviderInstance": null, "tlsCertificateCertificateProviderInstance": good, "combinedValidationContext": {"validationContextCertificateProviderInstance": good}}),
         json!({"validationContextCertificateProviderInstance": good}),
         json!({"tlsCertificateCertificateProviderInstance": bad, "combinedValidationContext": {"defaultValidationContext": roots(), "validationContextCertificateProviderInstance": bad}}),
     ] {
-        let chain = with(chain(json!({})), tls(common, json!({"requireClientCertificate": true})));
-        rig.apply(resource(&listener(rig.address, json!([chain])))).await;
-        assert_eq!(rig.dial_as(&[FRONTEND]).code(&Call::unary()).await, Some(Code::Ok));
+        let chain = with(
+            chain(json!({})),
+            tls(common, json!({"requireClientCertificate": true})),
+        );
+        rig.apply(resource(&listener(rig.address, json!([chain]))))
+            .await;
+        assert_eq!(
+            rig.dial_as(&[FRONTEND]).code(&Call::unary()).await,
+            Some(Code::Ok)
+        );
         assert!(rig.dial().tls(rig.authority.pem(), None).is_refused().await);
     }
 }
 
 #[tokio::test]
 async fn each_choice_of_credentials_serves_what_it_says() {
-    let (logs, own) = (Logs::capture(), Authority::new().issue(&["localhost", FRONTEND]));
+    let (logs, own) = (
+        Logs::capture(),
+        Authority::new().issue(&["localhost", FRONTEND]),
+    );
     let config = || server_config(&own, Some(own.root_pem()));
     // Who gets in on a chain without TLS, and on one with it.
     for (credentials, expected) in [
         (Credentials::xds_only(), ["", "xds"]),
         (Credentials::xds_or_plaintext(), ["plain", "xds"]),
         (Credentials::xds_or_tls(config()), ["own", "xds"]),
-        (Credentials::dangerous_always_plaintext(), ["plain", "plain"]),
+        (
+            Credentials::dangerous_always_plaintext(),
+            ["plain", "plain"],
+        ),
         (Credentials::dangerous_always_tls(config()), ["own", "own"]),
     ] {
-        let rig = Setup { server: echo_server(credentials), ..Setup::default() }.start().await;
-        for (chain, expected) in [ChainSpec::new("a"), ChainSpec::new("a").mtls("default")].into_iter().zip(expected) {
-            rig.apply_chain(chain.rbac("authz", RbacSpec::allow().policy("p", PolicySpec::any().principal(FRONTEND))))
-                .await;
-            for (kind, dial) in
-                [("plain", rig.dial()), ("own", rig.dial().identity(&own)), ("xds", rig.dial_as(&[FRONTEND]))]
-            {
-                let code = if kind == "plain" { Code::PermissionDenied } else { Code::Ok };
+        let rig = Setup {
+            server: echo_server(credentials),
+            ..Setup::default()
+        }
+        .start()
+        .await;
+        for (chain, expected) in [ChainSpec::new("a"), ChainSpec::new("a").mtls("default")]
+            .into_iter()
+            .zip(expected)
+        {
+            rig.apply_chain(chain.rbac(
+                "authz",
+                RbacSpec::allow().policy("p", PolicySpec::any().principal(FRONTEND)),
+            ))
+            .await;
+            for (kind, dial) in [
+                ("plain", rig.dial()),
+                ("own", rig.dial().identity(&own)),
+                ("xds", rig.dial_as(&[FRONTEND])),
+            ] {
+                let code = if kind == "plain" {
+                    Code::PermissionDenied
+                } else {
+                    Code::Ok
+                };
                 assert_eq!(
                     dial.code(&Call::unary()).await,
                     (kind == expected).then_some(code),
@@ -116,30 +204,47 @@ async fn each_choice_of_credentials_serves_what_it_says() {
 
 #[tokio::test]
 async fn rotation_reaches_new_connections_and_one_caught_halfway_keeps_the_old_pair() {
-    let (logs, folder, authority) = (Logs::everything(), tempfile::tempdir().unwrap(), Authority::new());
+    let (logs, folder, authority) = (
+        Logs::everything(),
+        tempfile::tempdir().unwrap(),
+        Authority::new(),
+    );
     let (first, second) = (authority.issue(&["first"]), authority.issue(&["second"]));
     let rig = with_folder(folder.path(), &first).await;
     let mut earlier = expecting(&rig, &first, "first").connect().await.unwrap();
 
     let path = write(&folder, "cert.pem", second.pem());
-    logs.wait_for("the private key does not belong to the certificate").await;
+    logs.wait_for("the private key does not belong to the certificate")
+        .await;
     assert_has(logs.text(), &[&path]);
     assert!(!expecting(&rig, &first, "first").is_refused().await);
     write(&folder, "key.pem", second.key_pem());
     until(async || !expecting(&rig, &first, "second").is_refused().await).await;
     assert!(earlier.is_undisturbed().await);
-    assert!(second.key_pem().lines().all(|line| !logs.text().contains(line)));
+    assert!(
+        second
+            .key_pem()
+            .lines()
+            .all(|line| !logs.text().contains(line))
+    );
 }
 
 #[tokio::test]
 async fn kubernetes_symlink_swap_replaces_the_roots_and_no_session_outlives_them() {
-    let (folder, old, new) =
-        (tempfile::tempdir().unwrap(), Authority::new().issue(&["localhost"]), Authority::new().issue(&["localhost"]));
+    let (folder, old, new) = (
+        tempfile::tempdir().unwrap(),
+        Authority::new().issue(&["localhost"]),
+        Authority::new().issue(&["localhost"]),
+    );
     let publish = |name: &str, certificate| {
         std::fs::create_dir(folder.path().join(name)).unwrap();
         write_certificate(folder.path().join(name), certificate);
         std::os::unix::fs::symlink(name, folder.path().join("..data_tmp")).unwrap();
-        std::fs::rename(folder.path().join("..data_tmp"), folder.path().join("..data")).unwrap();
+        std::fs::rename(
+            folder.path().join("..data_tmp"),
+            folder.path().join("..data"),
+        )
+        .unwrap();
     };
     publish("..1", &old);
     let link = |name: &str| {
@@ -150,11 +255,21 @@ async fn kubernetes_symlink_swap_replaces_the_roots_and_no_session_outlives_them
     let files = json!({"certificate_file": link("cert.pem"), "private_key_file": link("key.pem"), "ca_certificate_file": link("ca.pem"), "refresh_interval": "0.02s"});
     let rig = with_files(files.clone(), files).await;
 
-    let former = rig.dial().tls(&[old.root_pem(), new.root_pem()].concat(), Some((old.pem(), old.key_pem())));
-    let connector = tokio_rustls::TlsConnector::from(std::sync::Arc::new(former.tls.clone().unwrap()));
+    let former = rig.dial().tls(
+        &[old.root_pem(), new.root_pem()].concat(),
+        Some((old.pem(), old.key_pem())),
+    );
+    let connector =
+        tokio_rustls::TlsConnector::from(std::sync::Arc::new(former.tls.clone().unwrap()));
     assert_eq!(former.code(&Call::unary()).await, Some(Code::Ok));
-    let again = connector.connect("localhost".try_into().unwrap(), former.tcp().await.unwrap()).await.unwrap();
-    assert_eq!(again.get_ref().1.handshake_kind(), Some(rustls::HandshakeKind::Full));
+    let again = connector
+        .connect("localhost".try_into().unwrap(), former.tcp().await.unwrap())
+        .await
+        .unwrap();
+    assert_eq!(
+        again.get_ref().1.handshake_kind(),
+        Some(rustls::HandshakeKind::Full)
+    );
     publish("..2", &new);
     until(async || !rig.dial().identity(&new).is_refused().await).await;
     assert!(former.is_refused().await);
@@ -162,9 +277,15 @@ async fn kubernetes_symlink_swap_replaces_the_roots_and_no_session_outlives_them
 
 #[tokio::test]
 async fn missing_files_are_reported_and_awaited_and_never_mean_the_fallback() {
-    let (logs, folder, certificate) =
-        (Logs::capture(), tempfile::tempdir().unwrap(), Authority::new().issue(&["localhost"]));
-    let files = with(write_certificate(&folder, &certificate), json!({"refresh_interval": "900s"}));
+    let (logs, folder, certificate) = (
+        Logs::capture(),
+        tempfile::tempdir().unwrap(),
+        Authority::new().issue(&["localhost"]),
+    );
+    let files = with(
+        write_certificate(&folder, &certificate),
+        json!({"refresh_interval": "900s"}),
+    );
     std::fs::remove_file(folder.path().join("cert.pem")).unwrap();
     let rig = with_files(files.clone(), files).await;
     logs.wait_for("cert.pem: No such file").await;
@@ -175,52 +296,92 @@ async fn missing_files_are_reported_and_awaited_and_never_mean_the_fallback() {
         skip(121 * SECOND).await;
     });
     assert!(is_refused);
-    assert_has(logs.text(), &["timed out waiting for the certificate provider"]);
+    assert_has(
+        logs.text(),
+        &["timed out waiting for the certificate provider"],
+    );
     write_certificate(&folder, &certificate);
-    assert_eq!(rig.dial().identity(&certificate).code(&Call::unary()).await, Some(Code::Ok));
+    assert_eq!(
+        rig.dial().identity(&certificate).code(&Call::unary()).await,
+        Some(Code::Ok)
+    );
     assert_eq!(logs.count("No such file"), 1);
 }
 
 #[tokio::test]
 async fn expired_certificate_is_reported_with_its_path_and_in_the_counters() {
     let (logs, folder) = (Logs::capture(), tempfile::tempdir().unwrap());
-    let rig = with_folder(folder.path(), &Authority::new().issue_expired(&["localhost"])).await;
-    logs.wait_for("cert.pem: the certificate expired at 2001-01-01").await;
-    assert_eq!(rig.handle.stats().certificate_expiry["identity"], std::time::UNIX_EPOCH + 978_307_200 * SECOND);
+    let rig = with_folder(
+        folder.path(),
+        &Authority::new().issue_expired(&["localhost"]),
+    )
+    .await;
+    logs.wait_for("cert.pem: the certificate expired at 2001-01-01")
+        .await;
+    assert_eq!(
+        rig.handle.stats().certificate_expiry["identity"],
+        std::time::UNIX_EPOCH + 978_307_200 * SECOND
+    );
 }
 
 #[tokio::test]
 async fn provider_may_hold_only_an_identity_or_only_roots_and_fails_the_other_role() {
-    let (logs, folder, certificate) =
-        (Logs::capture(), tempfile::tempdir().unwrap(), Authority::new().issue(&["localhost"]));
+    let (logs, folder, certificate) = (
+        Logs::capture(),
+        tempfile::tempdir().unwrap(),
+        Authority::new().issue(&["localhost"]),
+    );
     let files = write_certificate(&folder, &certificate);
     let rig = with_files(
         with(files.clone(), json!({"ca_certificate_file": null})),
         json!({"ca_certificate_file": files["ca_certificate_file"]}),
     )
     .await;
-    assert_eq!(rig.dial().identity(&certificate).code(&Call::unary()).await, Some(Code::Ok));
+    assert_eq!(
+        rig.dial().identity(&certificate).code(&Call::unary()).await,
+        Some(Code::Ok)
+    );
     for instance in ["identity", "roots"] {
         rig.apply_chain(ChainSpec::new("a").mtls(instance)).await;
-        assert!(rig.dial().identity(&certificate).is_refused().await && rig.dial().is_refused().await);
+        assert!(
+            rig.dial().identity(&certificate).is_refused().await && rig.dial().is_refused().await
+        );
     }
     assert_has(
         logs.text(),
-        &["\"identity\": it has neither ca_certificate_file", "\"roots\": it has no certificate_file"],
+        &[
+            "\"identity\": it has neither ca_certificate_file",
+            "\"roots\": it has no certificate_file",
+        ],
     );
 }
 
 #[tokio::test]
 async fn keys_load_in_every_form_and_as_people_save_them() {
     let (folder, client) = (tempfile::tempdir().unwrap(), Authority::new().issue(&[]));
-    let read = |name: &str| std::fs::read_to_string(format!("tests/fixtures/keys/{name}.pem")).unwrap();
-    for (certificate, key) in [("rsa-cert", "rsa-pkcs1"), ("rsa-cert", "rsa-pkcs8"), ("ec-cert", "ec-sec1")] {
-        let indented = read(key).replace('\n', " \n  ").replacen("-----BEGIN", "  -----BEGIN", 1).into_bytes();
+    let read =
+        |name: &str| std::fs::read_to_string(format!("tests/fixtures/keys/{name}.pem")).unwrap();
+    for (certificate, key) in [
+        ("rsa-cert", "rsa-pkcs1"),
+        ("rsa-cert", "rsa-pkcs8"),
+        ("ec-cert", "ec-sec1"),
+    ] {
+        let indented = read(key)
+            .replace('\n', " \n  ")
+            .replacen("-----BEGIN", "  -----BEGIN", 1)
+            .into_bytes();
         for saved in as_people_save(&read(key)).into_iter().chain([indented]) {
             let files = json!({"certificate_file": write(&folder, "c", read(certificate)), "private_key_file": write(&folder, "k", saved)});
-            let rig = with_files(files, json!({"ca_certificate_file": write(&folder, "r", client.root_pem())})).await;
+            let rig = with_files(
+                files,
+                json!({"ca_certificate_file": write(&folder, "r", client.root_pem())}),
+            )
+            .await;
             assert!(
-                !rig.dial().tls(&read(certificate), Some((client.pem(), client.key_pem()))).is_refused().await,
+                !rig.dial()
+                    .tls(&read(certificate), Some((client.pem(), client.key_pem())))
+                    .is_refused()
+                    .await,
                 "{key}"
             );
         }
@@ -229,27 +390,53 @@ async fn keys_load_in_every_form_and_as_people_save_them() {
         Identity::from_pem(&read("rsa-cert"), &read("rsa-cert")).unwrap_err(),
         &["no unencrypted PKCS#1, PKCS#8 or SEC1"],
     );
-    assert_has(Roots::from_pem(&read("rsa-cert")[..200]).unwrap_err(), &["no END line"]);
+    assert_has(
+        Roots::from_pem(&read("rsa-cert")[..200]).unwrap_err(),
+        &["no END line"],
+    );
 }
 
 fn bundle(authority: &Authority) -> Value {
-    let der: String = authority.pem().lines().filter(|line| !line.starts_with('-')).collect();
+    let der: String = authority
+        .pem()
+        .lines()
+        .filter(|line| !line.starts_with('-'))
+        .collect();
     json!({"spiffe_sequence": 1, "keys": [{"kty": "EC", "use": "jwt-svid"}, {"kty": "EC", "use": "x509-svid", "x5c": [der]}]})
 }
 
 #[tokio::test]
 async fn spiffe_bundle_map_trusts_each_root_for_its_own_domain_only() {
-    let (logs, folder, red, blue) = (Logs::capture(), tempfile::tempdir().unwrap(), Authority::new(), Authority::new());
+    let (logs, folder, red, blue) = (
+        Logs::capture(),
+        tempfile::tempdir().unwrap(),
+        Authority::new(),
+        Authority::new(),
+    );
     let server = Authority::new();
-    let map = |domains: Value| write(&folder, "map.json", json!({"trust_domains": domains}).to_string());
+    let map = |domains: Value| {
+        write(
+            &folder,
+            "map.json",
+            json!({"trust_domains": domains}).to_string(),
+        )
+    };
     let files = json!({"spiffe_trust_bundle_map_file": map(json!({"red": bundle(&red), "blue": bundle(&blue)}))});
-    let files = with(write_certificate(&folder, &server.issue(&["localhost"])), files);
+    let files = with(
+        write_certificate(&folder, &server.issue(&["localhost"])),
+        files,
+    );
     let rig = with_files(files.clone(), files).await;
     let admits = async |authority: &Authority, names: &[&str]| {
         let client = authority.issue(names);
-        !rig.dial().tls(server.pem(), Some((client.pem(), client.key_pem()))).is_refused().await
+        !rig.dial()
+            .tls(server.pem(), Some((client.pem(), client.key_pem())))
+            .is_refused()
+            .await
     };
-    assert!(admits(&red, &["spiffe://red/a"]).await && admits(&blue, &["spiffe://blue/a", "dns"]).await);
+    assert!(
+        admits(&red, &["spiffe://red/a"]).await && admits(&blue, &["spiffe://blue/a", "dns"]).await
+    );
     for (authority, names) in [
         (&blue, &["spiffe://red/a"][..]),
         (&red, &["spiffe://green/a"]),
@@ -261,15 +448,24 @@ async fn spiffe_bundle_map_trusts_each_root_for_its_own_domain_only() {
         assert!(!admits(authority, names).await, "{names:?}");
     }
 
-    map(json!({"blue": bundle(&blue), "red": {"keys": [{"kty": "EC", "use": "x509-svid", "x5c": []}]}}));
-    logs.wait_for("trust_domains.red.keys[0]: x5c must hold exactly one").await;
+    map(
+        json!({"blue": bundle(&blue), "red": {"keys": [{"kty": "EC", "use": "x509-svid", "x5c": []}]}}),
+    );
+    logs.wait_for("trust_domains.red.keys[0]: x5c must hold exactly one")
+        .await;
     assert!(admits(&red, &["spiffe://red/a"]).await);
     map(json!({}));
     until(async || !admits(&red, &["spiffe://red/a"]).await).await;
     for (text, cause) in [
         ("{}", "trust_domains"),
-        (r#"{"trust_domains": {"A B": {"keys": []}}}"#, "not a trust domain"),
-        (r#"{"trust_domains": {"a": {"keys": []}, "a": {"keys": []}}}"#, "twice"),
+        (
+            r#"{"trust_domains": {"A B": {"keys": []}}}"#,
+            "not a trust domain",
+        ),
+        (
+            r#"{"trust_domains": {"a": {"keys": []}, "a": {"keys": []}}}"#,
+            "twice",
+        ),
     ] {
         assert_has(Roots::from_spiffe_bundle_map(text).unwrap_err(), &[cause]);
     }
@@ -294,7 +490,10 @@ async fn users_provider_is_awaited_rotates_and_can_withdraw_its_certificate() {
     .await;
     rig.apply_chain(ChainSpec::new("a").tls("vault")).await;
     for name in ["first", "second"] {
-        let (certificate, dial) = (authority.issue(&[name]), rig.dial().tls(authority.pem(), None).server_name(name));
+        let (certificate, dial) = (
+            authority.issue(&[name]),
+            rig.dial().tls(authority.pem(), None).server_name(name),
+        );
         let ((), chain) = tokio::join!(biased; async {
             // The first connection is accepted while the provider has nothing.
             until(async || rig.handle.stats().connections.accepted > 0).await;
@@ -304,6 +503,11 @@ async fn users_provider_is_awaited_rotates_and_can_withdraw_its_certificate() {
     }
     vault.fail(Error::new(ErrorKind::Certificate, "revoked"));
     assert!(
-        rig.dial().tls(authority.pem(), None).server_name("second").is_refused().await && rig.dial().is_refused().await
+        rig.dial()
+            .tls(authority.pem(), None)
+            .server_name("second")
+            .is_refused()
+            .await
+            && rig.dial().is_refused().await
     );
 }

@@ -13,14 +13,26 @@ use crate::support::*;
 
 #[test]
 fn update_does_not_wait_for_the_applications_blocking_pool() {
-    for mut builder in [tokio::runtime::Builder::new_current_thread(), tokio::runtime::Builder::new_multi_thread()] {
-        builder.max_blocking_threads(1).enable_all().build().unwrap().block_on(async {
-            let (_hold, held) = mpsc::channel::<()>();
-            tokio::task::spawn_blocking(move || held.recv());
-            let rig = Rig::start().await;
-            promptly(rig.apply_chain(ChainSpec::new("a").rbac("authz", RbacSpec::allow()))).await;
-            assert_eq!(rig.dial().code(&Call::unary()).await, Some(Code::PermissionDenied));
-        });
+    for mut builder in [
+        tokio::runtime::Builder::new_current_thread(),
+        tokio::runtime::Builder::new_multi_thread(),
+    ] {
+        builder
+            .max_blocking_threads(1)
+            .enable_all()
+            .build()
+            .unwrap()
+            .block_on(async {
+                let (_hold, held) = mpsc::channel::<()>();
+                tokio::task::spawn_blocking(move || held.recv());
+                let rig = Rig::start().await;
+                promptly(rig.apply_chain(ChainSpec::new("a").rbac("authz", RbacSpec::allow())))
+                    .await;
+                assert_eq!(
+                    rig.dial().code(&Call::unary()).await,
+                    Some(Code::PermissionDenied)
+                );
+            });
     }
 }
 
@@ -56,7 +68,8 @@ impl XdsClient for Resending {
     /// The listener asks this for each status that has an error.
     fn source_of(&self, _: &str) -> Option<String> {
         self.sender.send(self.listener.clone());
-        self.sender.warn(Error::new(ErrorKind::Unavailable, "again"));
+        self.sender
+            .warn(Error::new(ErrorKind::Unavailable, "again"));
         None
     }
 }
@@ -64,42 +77,75 @@ impl XdsClient for Resending {
 #[tokio::test]
 async fn listener_that_is_sent_again_without_pause_does_not_hold_back_routes() {
     let (socket, routes) = (bind("127.0.0.1:0"), MemoryClient::default());
-    let spec = Resource::from(ListenerSpec::new(socket.local_addr().unwrap()).chain(ChainSpec::new("a").rds("r")));
+    let spec = Resource::from(
+        ListenerSpec::new(socket.local_addr().unwrap()).chain(ChainSpec::new("a").rds("r")),
+    );
     let listener = Validator::default().listener(spec.bytes()).unwrap();
-    let listener = XdsListener::new(socket, Resending { routes: routes.clone(), listener, sender: WatchSender::new() });
+    let listener = XdsListener::new(
+        socket,
+        Resending {
+            routes: routes.clone(),
+            listener,
+            sender: WatchSender::new(),
+        },
+    );
     let handle = listener.as_ref().unwrap().handle();
     for domain in ["a", "b"] {
         let version = routes.set(RoutesSpec::new("r").host(domain, [])).unwrap();
-        promptly(handle.wait_for(|status| status.routes_version("r") == Some(&version))).await.unwrap();
+        promptly(handle.wait_for(|status| status.routes_version("r") == Some(&version)))
+            .await
+            .unwrap();
     }
 }
 
 #[tokio::test]
 async fn file_that_could_not_be_read_once_is_read_again() {
-    let None = in_child("ulimit -n 100") else { return };
+    let None = in_child("ulimit -n 100") else {
+        return;
+    };
     let (folder, socket) = (tempfile::tempdir().unwrap(), bind("127.0.0.1:0"));
     let text = listener(socket.local_addr().unwrap(), json!([chain(json!({}))])).to_string();
-    let (path, next) = (write(&folder, "l.json", &text), write(&folder, "next.json", &text));
-    let listener = XdsListener::new(socket, FileClient::new([&path], Validator::default()).unwrap()).unwrap();
+    let (path, next) = (
+        write(&folder, "l.json", &text),
+        write(&folder, "next.json", &text),
+    );
+    let listener = XdsListener::new(
+        socket,
+        FileClient::new([&path], Validator::default()).unwrap(),
+    )
+    .unwrap();
     let handle = listener.handle();
     handle.active("1").await.unwrap();
 
-    let descriptors: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
+    let descriptors: Vec<_> =
+        std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
     std::fs::rename(next, path).unwrap();
-    handle.wait_for(|status| status.ambient_error().is_some()).await.unwrap();
+    handle
+        .wait_for(|status| status.ambient_error().is_some())
+        .await
+        .unwrap();
     drop(descriptors);
-    assert_eq!(promptly(handle.active("2")).await.unwrap().ambient_error(), None);
+    assert_eq!(
+        promptly(handle.active("2")).await.unwrap().ambient_error(),
+        None
+    );
 }
 
 #[tokio::test]
 async fn listener_waits_for_its_routes_no_longer_than_the_warming_timeout() {
     let rig = Rig::with(XdsListener::builder().warming_timeout(20 * SECOND)).await;
-    let version = rig.xds.set(rig.spec().default_chain(ChainSpec::new("a").rds("never"))).unwrap();
+    let version = rig
+        .xds
+        .set(rig.spec().default_chain(ChainSpec::new("a").rds("never")))
+        .unwrap();
     until(async || rig.xds.watched().contains(&"never".to_owned())).await;
     assert_eq!(rig.handle.status().mode(), Mode::Starting);
     skip(21 * SECOND).await;
     promptly(rig.handle.active(&version)).await.unwrap();
-    assert_eq!(rig.dial().code(&Call::unary()).await, Some(Code::Unavailable));
+    assert_eq!(
+        rig.dial().code(&Call::unary()).await,
+        Some(Code::Unavailable)
+    );
 }
 
 #[tokio::test]
@@ -107,7 +153,11 @@ async fn sender_learns_when_its_last_watch_is_dropped() {
     let sender = WatchSender::<Listener>::new();
     let watch = sender.subscribe();
     let mut unwatched = std::pin::pin!(sender.unwatched());
-    assert!(tokio::time::timeout(SECOND * 0, &mut unwatched).await.is_err());
+    assert!(
+        tokio::time::timeout(SECOND * 0, &mut unwatched)
+            .await
+            .is_err()
+    );
     drop(watch);
     promptly(unwatched).await;
 }

@@ -8,7 +8,8 @@ use crate::support::json::*;
 use crate::support::*;
 
 pub(crate) fn verdict(listener: &Value) -> Result<Listener, Error> {
-    let validator = Validator::builder().certificate_provider("default", Authority::new().issue(&[]));
+    let validator =
+        Validator::builder().certificate_provider("default", Authority::new().issue(&[]));
     validator.build().listener(resource(listener).bytes())
 }
 
@@ -25,7 +26,12 @@ fn of_chain(fields: Value) -> Value {
 }
 
 fn of_matches(matchers: &[Value]) -> Value {
-    of_chains(matchers.iter().map(|matcher| with(chain(json!({})), json!({"filterChainMatch": matcher}))).collect())
+    of_chains(
+        matchers
+            .iter()
+            .map(|matcher| with(chain(json!({})), json!({"filterChainMatch": matcher})))
+            .collect(),
+    )
 }
 
 fn of_manager(fields: Value) -> Value {
@@ -62,15 +68,23 @@ fn of_permission(rule: Value) -> Value {
 }
 
 fn of_principal(id: Value) -> Value {
-    of_rbac(rules("DENY", anything(), json!({"orIds": {"ids": [{"notId": {"andIds": {"ids": [id]}}}]}})))
+    of_rbac(rules(
+        "DENY",
+        anything(),
+        json!({"orIds": {"ids": [{"notId": {"andIds": {"ids": [id]}}}]}}),
+    ))
 }
 
 fn of_roots(fields: Value) -> Value {
-    of_chain(tls(json!({"validationContext": with(roots(), fields)}), json!({})))
+    of_chain(tls(
+        json!({"validationContext": with(roots(), fields)}),
+        json!({}),
+    ))
 }
 
 fn of_logger(config: Value, is_optional: bool) -> Value {
-    let logger = json!({"auditLogger": {"name": "l", "typedConfig": config}, "isOptional": is_optional});
+    let logger =
+        json!({"auditLogger": {"name": "l", "typedConfig": config}, "isOptional": is_optional});
     of_rbac(json!({"rules": {"auditLoggingOptions": {"loggerConfigs": [logger]}}}))
 }
 
@@ -83,11 +97,17 @@ fn unknown() -> Value {
 }
 
 fn wrapped(config: Value, is_optional: bool) -> Value {
-    any("envoy.config.route.v3.FilterConfig", json!({"config": config, "isOptional": is_optional}))
+    any(
+        "envoy.config.route.v3.FilterConfig",
+        json!({"config": config, "isOptional": is_optional}),
+    )
 }
 
 fn typed_struct(name: &str) -> Value {
-    any("xds.type.v3.TypedStruct", json!({"typeUrl": format!("type.googleapis.com/{name}")}))
+    any(
+        "xds.type.v3.TypedStruct",
+        json!({"typeUrl": format!("type.googleapis.com/{name}")}),
+    )
 }
 
 const FAULT: &str = "envoy.extensions.filters.http.fault.v3.HTTPFault";
@@ -223,13 +243,21 @@ fn invalid_listeners_are_nacked_with_the_fields_path() {
 fn what_is_safe_to_ignore_is_accepted() {
     let optional = json!({"name": "f", "typedConfig": unknown(), "isOptional": true});
     for listener in [
-        of_listener(json!({"trafficDirection": "OUTBOUND", "useOriginalDst": false, "additionalAddresses": [{}]})),
+        of_listener(
+            json!({"trafficDirection": "OUTBOUND", "useOriginalDst": false, "additionalAddresses": [{}]}),
+        ),
         of_listener(
             json!({"defaultFilterChain": with(chain(json!({})), json!({"filterChainMatch": {"sourcePorts": [0]}}))}),
         ),
-        of_matches(&[json!({}), json!({"prefixRanges": range("::", 0)}), json!({"prefixRanges": range("0.0.0.0", 0)})]),
+        of_matches(&[
+            json!({}),
+            json!({"prefixRanges": range("::", 0)}),
+            json!({"prefixRanges": range("0.0.0.0", 0)}),
+        ]),
         of_manager(json!({"httpFilters": [filters(&[])[0], optional]})),
-        of_manager(json!({"routeConfig": null, "rds": {"routeConfigName": "r", "configSource": {"self": {}}}})),
+        of_manager(
+            json!({"routeConfig": null, "rds": {"routeConfigName": "r", "configSource": {"self": {}}}}),
+        ),
         of_route(
             json!({"match": {"prefix": "", "grpc": {}}, "typedPerFilterConfig": {"f": any(RBAC_OVERRIDE, json!({}))}}),
         ),
@@ -246,31 +274,77 @@ fn what_is_safe_to_ignore_is_accepted() {
 
 #[test]
 fn every_match_field_takes_part_in_choosing_the_chain() {
-    let (local, far, near) =
-        ("10.0.0.1:80".parse().unwrap(), "10.9.0.1:5".parse().unwrap(), "10.0.0.1:6".parse().unwrap());
+    let (local, far, near) = (
+        "10.0.0.1:80".parse().unwrap(),
+        "10.9.0.1:5".parse().unwrap(),
+        "10.0.0.1:6".parse().unwrap(),
+    );
     for (matcher, for_far, for_near) in [
-        (json!({"destinationPort": 80}), Some(MatchStep::DestinationPort), Some(MatchStep::DestinationPort)),
-        (json!({"prefixRanges": range("10.9.0.0", 16)}), Some(MatchStep::Destination), Some(MatchStep::Destination)),
-        (json!({"serverNames": ["a"]}), Some(MatchStep::ServerName), Some(MatchStep::ServerName)),
+        (
+            json!({"destinationPort": 80}),
+            Some(MatchStep::DestinationPort),
+            Some(MatchStep::DestinationPort),
+        ),
+        (
+            json!({"prefixRanges": range("10.9.0.0", 16)}),
+            Some(MatchStep::Destination),
+            Some(MatchStep::Destination),
+        ),
+        (
+            json!({"serverNames": ["a"]}),
+            Some(MatchStep::ServerName),
+            Some(MatchStep::ServerName),
+        ),
         (json!({"transportProtocol": "raw_buffer"}), None, None),
-        (json!({"transportProtocol": "tls"}), Some(MatchStep::TransportProtocol), Some(MatchStep::TransportProtocol)),
+        (
+            json!({"transportProtocol": "tls"}),
+            Some(MatchStep::TransportProtocol),
+            Some(MatchStep::TransportProtocol),
+        ),
         (
             json!({"applicationProtocols": ["h2"]}),
             Some(MatchStep::ApplicationProtocol),
             Some(MatchStep::ApplicationProtocol),
         ),
-        (json!({"directSourcePrefixRanges": range("10.9.9.9", 16)}), None, Some(MatchStep::DirectSource)),
-        (json!({"sourceType": "EXTERNAL"}), None, Some(MatchStep::SourceType)),
-        (json!({"sourceType": "SAME_IP_OR_LOOPBACK"}), Some(MatchStep::SourceType), None),
-        (json!({"sourcePrefixRanges": range("::ffff:10.0.0.0", 112)}), Some(MatchStep::Source), None),
-        (json!({"sourcePorts": [5]}), None, Some(MatchStep::SourcePort)),
+        (
+            json!({"directSourcePrefixRanges": range("10.9.9.9", 16)}),
+            None,
+            Some(MatchStep::DirectSource),
+        ),
+        (
+            json!({"sourceType": "EXTERNAL"}),
+            None,
+            Some(MatchStep::SourceType),
+        ),
+        (
+            json!({"sourceType": "SAME_IP_OR_LOOPBACK"}),
+            Some(MatchStep::SourceType),
+            None,
+        ),
+        (
+            json!({"sourcePrefixRanges": range("::ffff:10.0.0.0", 112)}),
+            Some(MatchStep::Source),
+            None,
+        ),
+        (
+            json!({"sourcePorts": [5]}),
+            None,
+            Some(MatchStep::SourcePort),
+        ),
     ] {
         let listener = verdict(&of_matches(std::slice::from_ref(&matcher))).unwrap();
-        let miss = |remote| listener.chain_for(local, remote).err().map(|miss| miss.step());
+        let miss = |remote| {
+            listener
+                .chain_for(local, remote)
+                .err()
+                .map(|miss| miss.step())
+        };
         assert_eq!((miss(far), miss(near)), (for_far, for_near), "{matcher}");
         assert_eq!(
             listener.warnings().len(),
-            usize::from(for_far == for_near && for_far.is_some_and(|step| step != MatchStep::Destination))
+            usize::from(
+                for_far == for_near && for_far.is_some_and(|step| step != MatchStep::Destination)
+            )
         );
     }
 }
@@ -279,15 +353,25 @@ fn every_match_field_takes_part_in_choosing_the_chain() {
 fn all_of_loopback_is_local_whatever_the_local_address() {
     let listener = verdict(&of_matches(&[json!({"sourceType": "SAME_IP_OR_LOOPBACK"})])).unwrap();
     for remote in ["127.9.9.9:1", "[::1]:1", "[::ffff:127.0.0.2]:1"] {
-        assert!(listener.chain_for("10.0.0.1:80".parse().unwrap(), remote.parse().unwrap()).is_ok(), "{remote}");
+        assert!(
+            listener
+                .chain_for("10.0.0.1:80".parse().unwrap(), remote.parse().unwrap())
+                .is_ok(),
+            "{remote}"
+        );
     }
 }
 
 #[test]
 fn address_that_no_server_can_have_is_accepted_with_a_warning() {
-    for socket in [json!({"address": "0.0.0.0"}), json!({"address": "localhost", "portValue": 1})] {
+    for socket in [
+        json!({"address": "0.0.0.0"}),
+        json!({"address": "localhost", "portValue": 1}),
+    ] {
         assert_has(
-            &verdict(&of_listener(json!({"address": {"socketAddress": socket}}))).unwrap().warnings()[0],
+            &verdict(&of_listener(json!({"address": {"socketAddress": socket}})))
+                .unwrap()
+                .warnings()[0],
             &["no server can match it"],
         );
     }
@@ -297,19 +381,30 @@ fn address_that_no_server_can_have_is_accepted_with_a_warning() {
 fn equal_listeners_are_equal_however_their_maps_are_encoded() {
     let encode = |last: &str| {
         let names = (0..20).map(|n| n.to_string()).chain([last.into()]);
-        let rbac = names.fold(RbacSpec::allow(), |rbac, name| rbac.policy(&name, PolicySpec::any().path(&name)));
-        Resource::from(ListenerSpec::new("[::]:1".parse().unwrap()).chain(ChainSpec::new("a").rbac("authz", rbac)))
+        let rbac = names.fold(RbacSpec::allow(), |rbac, name| {
+            rbac.policy(&name, PolicySpec::any().path(&name))
+        });
+        Resource::from(
+            ListenerSpec::new("[::]:1".parse().unwrap())
+                .chain(ChainSpec::new("a").rbac("authz", rbac)),
+        )
     };
     let [a, b, c] = [encode("same"), encode("same"), encode("other")];
     assert_ne!(a.bytes(), b.bytes());
-    let [a, b, c] = [a, b, c].map(|resource| Validator::default().listener(resource.bytes()).unwrap());
+    let [a, b, c] =
+        [a, b, c].map(|resource| Validator::default().listener(resource.bytes()).unwrap());
     assert!(a == b && a != c);
 }
 
 #[test]
 fn damaged_bytes_never_panic() {
-    let (valid, mut rng) = (resource(&fixture("listeners/istio-strict-deny-allow.json")), fastrand::Rng::with_seed(1));
-    let validator = Validator::builder().certificate_provider("default", Authority::new().issue(&[])).build();
+    let (valid, mut rng) = (
+        resource(&fixture("listeners/istio-strict-deny-allow.json")),
+        fastrand::Rng::with_seed(1),
+    );
+    let validator = Validator::builder()
+        .certificate_provider("default", Authority::new().issue(&[]))
+        .build();
     let verdicts = (0..1000).map(|_| {
         let mut bytes = valid.bytes().to_vec();
         bytes[rng.usize(..valid.bytes().len())] = rng.u8(..);

@@ -96,13 +96,23 @@ pub(crate) struct Args {
     #[arg(long, help_heading = "Node")]
     zone: Option<String>,
     /// For --preset istio: the cluster's DNS domain
-    #[arg(long, value_name = "DOMAIN", default_value = "cluster.local", help_heading = "Node")]
+    #[arg(
+        long,
+        value_name = "DOMAIN",
+        default_value = "cluster.local",
+        help_heading = "Node"
+    )]
     cluster_domain: String,
     /// For --preset google: the project's number
     #[arg(long, value_name = "NUMBER", help_heading = "Node")]
     project_number: Option<u64>,
     /// For --preset google: the VPC network, or mesh:NAME
-    #[arg(long, value_name = "NAME", default_value = "default", help_heading = "Node")]
+    #[arg(
+        long,
+        value_name = "NAME",
+        default_value = "default",
+        help_heading = "Node"
+    )]
     network: String,
 }
 
@@ -113,39 +123,70 @@ enum Preset {
 }
 
 fn parse_pair(text: &str) -> Result<(String, String)> {
-    let (key, value) = text.split_once('=').filter(|pair| !pair.0.is_empty()).ok_or("write it as KEY=VALUE")?;
+    let (key, value) = text
+        .split_once('=')
+        .filter(|pair| !pair.0.is_empty())
+        .ok_or("write it as KEY=VALUE")?;
     Ok((key.into(), value.into()))
 }
 
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     let mut workload = gather(args)?;
-    for missing in args.annotation.iter().filter(|key| !workload.annotations.contains_key(*key)) {
-        complain("warning", &format!("no source has the annotation {missing:?}"));
+    for missing in args
+        .annotation
+        .iter()
+        .filter(|key| !workload.annotations.contains_key(*key))
+    {
+        complain(
+            "warning",
+            &format!("no source has the annotation {missing:?}"),
+        );
     }
-    workload.annotations.retain(|key, _| args.annotation.contains(key));
-    args.listen.iter().flat_map(|listen| workload.doubts_about(*listen)).for_each(|doubt| complain("warning", &doubt));
+    workload
+        .annotations
+        .retain(|key, _| args.annotation.contains(key));
+    args.listen
+        .iter()
+        .flat_map(|listen| workload.doubts_about(*listen))
+        .for_each(|doubt| complain("warning", &doubt));
 
     let mut node = json!({"id": node_id(args, &workload)?, "metadata": metadata(args, workload)});
-    args.cluster.iter().for_each(|cluster| node["cluster"] = json!(cluster));
-    args.zone.iter().for_each(|zone| node["locality"] = json!({"zone": zone}));
-    let template =
-        if args.preset == Some(Preset::Istio) { "xds.istio.io/grpc/lds/inbound/%s" } else { crate::copy::TEMPLATE };
+    args.cluster
+        .iter()
+        .for_each(|cluster| node["cluster"] = json!(cluster));
+    args.zone
+        .iter()
+        .for_each(|zone| node["locality"] = json!({"zone": zone}));
+    let template = if args.preset == Some(Preset::Istio) {
+        "xds.istio.io/grpc/lds/inbound/%s"
+    } else {
+        crate::copy::TEMPLATE
+    };
     let mut bootstrap = json!({
         "xds_servers": [{"server_uri": args.server, "channel_creds": [{"type": "insecure"}], "server_features": ["xds_v3"]}],
         "node": node,
         "server_listener_resource_name_template": template,
     });
-    providers(args).into_iter().for_each(|providers| bootstrap["certificate_providers"] = providers);
+    providers(args)
+        .into_iter()
+        .for_each(|providers| bootstrap["certificate_providers"] = providers);
     // Checked before the credentials go in: this build may lack those that the server's has.
     Bootstrap::from_json(&bootstrap.to_string())?;
     let server = &mut bootstrap["xds_servers"][0];
     server["channel_creds"][0] = credentials(args)?;
     if let Some(file) = &args.token_file {
-        server["call_creds"] = json!([{"type": "jwt_token_file", "config": {"jwt_token_file": file}}]);
+        server["call_creds"] =
+            json!([{"type": "jwt_token_file", "config": {"jwt_token_file": file}}]);
     }
     let is_anonymous = args.token_file.is_none() && args.client_cert.is_none();
-    if args.preset == Some(Preset::Istio) && is_anonymous && server["channel_creds"][0]["type"] == "tls" {
-        complain("warning", "istiod's TLS port refuses a client with no identity; give --token-file or --client-cert");
+    if args.preset == Some(Preset::Istio)
+        && is_anonymous
+        && server["channel_creds"][0]["type"] == "tls"
+    {
+        complain(
+            "warning",
+            "istiod's TLS port refuses a client with no identity; give --token-file or --client-cert",
+        );
     }
     output::print_json(&bootstrap)?;
     Ok(ExitCode::SUCCESS)
@@ -157,13 +198,26 @@ fn gather(args: &Args) -> Result<Workload> {
         (&args.image_config, workload::image_config),
         (&args.docker_inspect, workload::docker_inspect),
         (&args.cni_result, workload::cni_result),
-        (&args.labels, |text| Ok(Workload { labels: workload::downward_map(text)?, ..Workload::default() })),
-        (&args.annotations, |text| Ok(Workload { annotations: workload::downward_map(text)?, ..Workload::default() })),
+        (&args.labels, |text| {
+            Ok(Workload {
+                labels: workload::downward_map(text)?,
+                ..Workload::default()
+            })
+        }),
+        (&args.annotations, |text| {
+            Ok(Workload {
+                annotations: workload::downward_map(text)?,
+                ..Workload::default()
+            })
+        }),
     ];
     let mut workload = Workload::default();
     for (path, read) in sources {
         if let Some(path) = path {
-            workload.overlay(read(&tooling::read_text(path)?).map_err(|cause| format!("{}: {cause}", path.display()))?);
+            workload.overlay(
+                read(&tooling::read_text(path)?)
+                    .map_err(|cause| format!("{}: {cause}", path.display()))?,
+            );
         }
     }
     workload.overlay(Workload {
@@ -177,21 +231,41 @@ fn gather(args: &Args) -> Result<Workload> {
 }
 
 fn node_id(args: &Args, workload: &Workload) -> Result<String> {
-    let needs = |what: &str, flag: &str| format!("this preset needs the {what}, and no source has it; give {flag}");
+    let needs = |what: &str, flag: &str| {
+        format!("this preset needs the {what}, and no source has it; give {flag}")
+    };
     Ok(match (&args.node_id, args.preset) {
         (Some(id), _) => id.clone(),
         (None, Some(Preset::Istio)) => {
-            let ip = workload.addresses.first().ok_or_else(|| needs("pod's address", "--ip"))?;
-            let name = workload.name.as_ref().ok_or_else(|| needs("pod's name", "--name"))?;
-            let namespace = workload.namespace.as_ref().ok_or_else(|| needs("namespace", "--namespace"))?;
-            let id = format!("sidecar~{ip}~{name}.{namespace}~{namespace}.svc.{}", args.cluster_domain);
+            let ip = workload
+                .addresses
+                .first()
+                .ok_or_else(|| needs("pod's address", "--ip"))?;
+            let name = workload
+                .name
+                .as_ref()
+                .ok_or_else(|| needs("pod's name", "--name"))?;
+            let namespace = workload
+                .namespace
+                .as_ref()
+                .ok_or_else(|| needs("namespace", "--namespace"))?;
+            let id = format!(
+                "sidecar~{ip}~{name}.{namespace}~{namespace}.svc.{}",
+                args.cluster_domain
+            );
             Some(id)
                 .filter(|id| id.split('~').count() == 4)
                 .ok_or("Istio splits the id at ~, so no name may hold one")?
         }
         (None, Some(Preset::Google)) => {
-            let project = args.project_number.ok_or_else(|| needs("project's number", "--project-number"))?;
-            format!("projects/{project}/networks/{}/nodes/{}", args.network, uuid())
+            let project = args
+                .project_number
+                .ok_or_else(|| needs("project's number", "--project-number"))?;
+            format!(
+                "projects/{project}/networks/{}/nodes/{}",
+                args.network,
+                uuid()
+            )
         }
         (None, None) => match (&workload.name, &workload.namespace) {
             (Some(name), Some(namespace)) => format!("{name}.{namespace}"),
@@ -212,8 +286,16 @@ fn metadata(args: &Args, mut workload: Workload) -> Map<String, Value> {
         }
         // An EndpointPolicy selects by top-level strings.
         Some(Preset::Google) => {
-            metadata.extend(std::mem::take(&mut workload.labels).into_iter().map(|(key, value)| (key, value.into())));
-            metadata.extend(addresses.first().map(|ip| ("INSTANCE_IP".into(), json!(ip))));
+            metadata.extend(
+                std::mem::take(&mut workload.labels)
+                    .into_iter()
+                    .map(|(key, value)| (key, value.into())),
+            );
+            metadata.extend(
+                addresses
+                    .first()
+                    .map(|ip| ("INSTANCE_IP".into(), json!(ip))),
+            );
         }
         None => {}
     }
@@ -226,9 +308,15 @@ fn metadata(args: &Args, mut workload: Workload) -> Map<String, Value> {
         ("ANNOTATIONS", json!(workload.annotations)),
         ("BUILD", json!(build)),
     ];
-    let known = facts.into_iter().filter(|(_, value)| ![Value::Null, json!(""), json!({})].contains(value));
+    let known = facts
+        .into_iter()
+        .filter(|(_, value)| ![Value::Null, json!(""), json!({})].contains(value));
     metadata.extend(known.map(|(key, value)| (key.into(), value)));
-    metadata.extend(args.metadata.iter().map(|(key, value)| (key.clone(), json!(value))));
+    metadata.extend(
+        args.metadata
+            .iter()
+            .map(|(key, value)| (key.clone(), json!(value))),
+    );
     metadata
 }
 
@@ -256,16 +344,21 @@ fn credentials(args: &Args) -> Result<Value> {
     match kind {
         _ if files.is_empty() => Ok(json!({"type": kind})),
         "tls" => Ok(json!({"type": kind, "config": files})),
-        _ if args.server_ca.is_some() => Err(format!("--server-ca has no effect on {kind} credentials").into()),
+        _ if args.server_ca.is_some() => {
+            Err(format!("--server-ca has no effect on {kind} credentials").into())
+        }
         _ => Err(format!("--client-cert has no effect on {kind} credentials").into()),
     }
 }
 
 fn providers(args: &Args) -> Option<Value> {
     let (instance, folder, [chain, key, roots], interval) = match args.preset {
-        Some(Preset::Istio) => {
-            ("default", Some("/var/lib/istio/data"), ["cert-chain.pem", "key.pem", "root-cert.pem"], "900s")
-        }
+        Some(Preset::Istio) => (
+            "default",
+            Some("/var/lib/istio/data"),
+            ["cert-chain.pem", "key.pem", "root-cert.pem"],
+            "900s",
+        ),
         Some(Preset::Google) => (
             "google_cloud_private_spiffe",
             Some("/var/run/secrets/workload-spiffe-credentials"),
@@ -286,7 +379,10 @@ fn providers(args: &Args) -> Option<Value> {
 
 /// Version 4. It has to be unique, not secret.
 fn uuid() -> String {
-    let (version, variant) = (0x4000 | fastrand::u16(..0x1000), 0x8000 | fastrand::u16(..0x4000));
+    let (version, variant) = (
+        0x4000 | fastrand::u16(..0x1000),
+        0x8000 | fastrand::u16(..0x4000),
+    );
     format!(
         "{:08x}-{:04x}-{version:04x}-{variant:04x}-{:012x}",
         fastrand::u32(..),

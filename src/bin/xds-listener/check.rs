@@ -61,73 +61,141 @@ struct Report<'a> {
 }
 
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
-    let bootstrap = args.bootstrap.as_ref().map(Bootstrap::from_file).transpose()?;
-    let expected_name =
-        bootstrap.as_ref().zip(args.listen).map(|(bootstrap, listen)| bootstrap.listener_name(listen)).transpose()?;
-    let Files { judged, nacks } =
-        judge_files(&args.files, &tooling::validator(bootstrap.as_ref(), args.tls_inspector))?;
+    let bootstrap = args
+        .bootstrap
+        .as_ref()
+        .map(Bootstrap::from_file)
+        .transpose()?;
+    let expected_name = bootstrap
+        .as_ref()
+        .zip(args.listen)
+        .map(|(bootstrap, listen)| bootstrap.listener_name(listen))
+        .transpose()?;
+    let Files { judged, nacks } = judge_files(
+        &args.files,
+        &tooling::validator(bootstrap.as_ref(), args.tls_inspector),
+    )?;
     let routes = valid_routes(&judged);
-    repeated_routes(&routes).iter().for_each(|problem| output::complain("warning", problem));
-    let reports = judged.iter().map(|Judged { file, resource, verdict }| {
-        let (word, warnings) = match verdict {
-            Err(_) => ("NACK", Vec::new()),
-            Ok(Accepted::Ignored) => ("IGNORED", Vec::new()),
-            Ok(Accepted::Routes(routes)) => ("ACK", routes.warnings()),
-            Ok(Accepted::Listener(listener)) => {
-                let mut warnings = listener.warnings();
-                warnings.extend(
-                    tooling::route_problems(listener, &routes).iter().map(|why| format!("RPCs would fail: {why}")),
-                );
-                let mismatch = args.listen.and_then(|listen| tooling::check_address(listener, listen).err());
-                warnings.extend(mismatch.map(|why| format!("the server would not serve: {why}")));
-                let other_name = expected_name
-                    .iter()
-                    .filter(|name| tooling::canonical_name(name) != tooling::canonical_name(listener.name()));
-                warnings
-                    .extend(other_name.map(|name| format!("with this bootstrap the server asks for {name:?} instead")));
-                ("ACK", warnings)
+    repeated_routes(&routes)
+        .iter()
+        .for_each(|problem| output::complain("warning", problem));
+    let reports = judged.iter().map(
+        |Judged {
+             file,
+             resource,
+             verdict,
+         }| {
+            let (word, warnings) = match verdict {
+                Err(_) => ("NACK", Vec::new()),
+                Ok(Accepted::Ignored) => ("IGNORED", Vec::new()),
+                Ok(Accepted::Routes(routes)) => ("ACK", routes.warnings()),
+                Ok(Accepted::Listener(listener)) => {
+                    let mut warnings = listener.warnings();
+                    warnings.extend(
+                        tooling::route_problems(listener, &routes)
+                            .iter()
+                            .map(|why| format!("RPCs would fail: {why}")),
+                    );
+                    let mismatch = args
+                        .listen
+                        .and_then(|listen| tooling::check_address(listener, listen).err());
+                    warnings
+                        .extend(mismatch.map(|why| format!("the server would not serve: {why}")));
+                    let other_name = expected_name.iter().filter(|name| {
+                        tooling::canonical_name(name) != tooling::canonical_name(listener.name())
+                    });
+                    warnings.extend(other_name.map(|name| {
+                        format!("with this bootstrap the server asks for {name:?} instead")
+                    }));
+                    ("ACK", warnings)
+                }
+            };
+            let error = verdict.as_ref().err().map(String::as_str);
+            Report {
+                file,
+                type_url: resource.type_url(),
+                name: resource.name(),
+                verdict: word,
+                error,
+                warnings,
             }
-        };
-        let error = verdict.as_ref().err().map(String::as_str);
-        Report { file, type_url: resource.type_url(), name: resource.name(), verdict: word, error, warnings }
-    });
+        },
+    );
     let reports: Vec<_> = reports.collect();
     let accepted = reports.iter().all(|report| report.error.is_none());
     if args.json {
-        output::print_json(&serde_json::json!({"accepted": accepted, "resources": reports, "recorded_nacks": nacks}))?;
+        output::print_json(
+            &serde_json::json!({"accepted": accepted, "resources": reports, "recorded_nacks": nacks}),
+        )?;
     } else {
         print_table(&reports)?;
     }
-    Ok(if accepted { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if accepted {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }
 
 fn print_table(reports: &[Report<'_>]) -> std::io::Result<()> {
     let mut table = Table::default();
     for report in reports {
-        let tone = if report.error.is_some() { Tone::Bad } else { Tone::Good };
-        table.row(tone, &[report.verdict, output::short_type(report.type_url), report.name, report.file]);
-        report.error.iter().for_each(|error| table.row(Tone::Bad, &["  because", error]));
-        report.warnings.iter().for_each(|warning| table.row(Tone::Doubtful, &["  warning", warning]));
+        let tone = if report.error.is_some() {
+            Tone::Bad
+        } else {
+            Tone::Good
+        };
+        table.row(
+            tone,
+            &[
+                report.verdict,
+                output::short_type(report.type_url),
+                report.name,
+                report.file,
+            ],
+        );
+        report
+            .error
+            .iter()
+            .for_each(|error| table.row(Tone::Bad, &["  because", error]));
+        report
+            .warnings
+            .iter()
+            .for_each(|warning| table.row(Tone::Doubtful, &["  warning", warning]));
     }
     table.print()
 }
 
 /// Warns of each rejection that a dump records, since what it holds is then not the newest.
 pub(crate) fn judge_files(paths: &[PathBuf], validator: &Validator) -> Result<Files> {
-    let mut files = Files { judged: Vec::new(), nacks: Vec::new() };
+    let mut files = Files {
+        judged: Vec::new(),
+        nacks: Vec::new(),
+    };
     for path in paths {
         let found = tooling::read_resources(path)?;
         let source = path.display().to_string();
-        for RecordedNack { name, version, details } in &found.nacks {
+        for RecordedNack {
+            name,
+            version,
+            details,
+        } in &found.nacks
+        {
             output::complain(
                 "warning",
                 &format!("{source} records a NACK of {name:?}, version {version:?}: {details}"),
             );
         }
-        files.judged.extend(judge(&source, found.resources, validator));
+        files
+            .judged
+            .extend(judge(&source, found.resources, validator));
         files.nacks.extend(found.nacks);
     }
-    if files.judged.iter().all(|one| matches!(one.verdict, Ok(Accepted::Ignored))) {
+    if files
+        .judged
+        .iter()
+        .all(|one| matches!(one.verdict, Ok(Accepted::Ignored)))
+    {
         return Err("the files hold no Listener and no RouteConfiguration".into());
     }
     Ok(files)
@@ -135,9 +203,16 @@ pub(crate) fn judge_files(paths: &[PathBuf], validator: &Validator) -> Result<Fi
 
 /// One source stands for one response, in which a name may not repeat.
 pub(crate) fn judge(source: &str, resources: Vec<Resource>, validator: &Validator) -> Vec<Judged> {
-    let key = |resource: &Resource| (resource.type_url().to_owned(), tooling::canonical_name(resource.name()));
+    let key = |resource: &Resource| {
+        (
+            resource.type_url().to_owned(),
+            tooling::canonical_name(resource.name()),
+        )
+    };
     let mut counts = HashMap::<_, usize>::new();
-    resources.iter().for_each(|resource| *counts.entry(key(resource)).or_default() += 1);
+    resources
+        .iter()
+        .for_each(|resource| *counts.entry(key(resource)).or_default() += 1);
     let judge_one = |resource: Resource| {
         let verdict = match tooling::validate(&resource, validator) {
             Ok(Accepted::Listener(_) | Accepted::Routes(_)) if counts[&key(&resource)] > 1 => {
@@ -145,7 +220,11 @@ pub(crate) fn judge(source: &str, resources: Vec<Resource>, validator: &Validato
             }
             verdict => verdict.map_err(|error| error.to_string()),
         };
-        Judged { file: source.into(), resource, verdict }
+        Judged {
+            file: source.into(),
+            resource,
+            verdict,
+        }
     };
     resources.into_iter().map(judge_one).collect()
 }
@@ -161,6 +240,11 @@ pub(crate) fn valid_routes(judged: &[Judged]) -> Vec<RouteConfiguration> {
 /// Files can be checked together that no one server could use together.
 pub(crate) fn repeated_routes(routes: &[RouteConfiguration]) -> Option<String> {
     let mut names = HashSet::new();
-    let repeated = routes.iter().find(|routes| !names.insert(tooling::canonical_name(routes.name())))?;
-    Some(format!("several files have a route configuration named {:?}", repeated.name()))
+    let repeated = routes
+        .iter()
+        .find(|routes| !names.insert(tooling::canonical_name(routes.name())))?;
+    Some(format!(
+        "several files have a route configuration named {:?}",
+        repeated.name()
+    ))
 }

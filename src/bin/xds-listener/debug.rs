@@ -31,8 +31,10 @@ const NOT_RUN: u8 = 127;
 /// COMMAND gets GRPC_XDS_BOOTSTRAP, XDS_DEBUG_LISTEN (the address to bind) and XDS_DEBUG_DIR, which
 /// holds ca.pem and, for the Nth --principal, client-N.pem and client-N.key.
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  xds-listener debug 127.0.0.1:50052 --listen 127.0.0.1:6000 \\\n    \
-    --principal spiffe://cluster.local/ns/shop/sa/frontend -- ./server --listen 127.0.0.1:6000")]
+#[command(
+    after_help = "Example:\n  xds-listener debug 127.0.0.1:50052 --listen 127.0.0.1:6000 \\\n    \
+    --principal spiffe://cluster.local/ns/shop/sa/frontend -- ./server --listen 127.0.0.1:6000"
+)]
 pub(crate) struct Args {
     /// The server's plaintext admin port, or a file of resources or a CSDS dump
     #[arg(value_name = "ADDRESS-or-FILE")]
@@ -59,11 +61,19 @@ pub(crate) struct Args {
 
 pub(crate) async fn run(args: &Args) -> Result<ExitCode> {
     if let Some(name) = args.principal.iter().find(|name| !name.is_ascii()) {
-        return Err(format!("--principal {name:?} is not ASCII, as a certificate's names must be").into());
+        return Err(
+            format!("--principal {name:?} is not ASCII, as a certificate's names must be").into(),
+        );
     }
-    let changes = Changes { listen: args.listen, plaintext: args.plaintext, no_rbac: args.no_rbac };
+    let changes = Changes {
+        listen: args.listen,
+        plaintext: args.plaintext,
+        no_rbac: args.no_rbac,
+    };
     let copy = copy::copy(read(&args.source).await?, &changes)?;
-    copy.warnings.iter().for_each(|warning| complain("warning", warning));
+    copy.warnings
+        .iter()
+        .for_each(|warning| complain("warning", warning));
     match args.output.as_deref() {
         Some("json") => output::print_json(&copy.document)?,
         Some(_) => output::print_yaml(&copy.document)?,
@@ -73,17 +83,30 @@ pub(crate) async fn run(args: &Args) -> Result<ExitCode> {
 }
 
 async fn read(source: &str) -> Result<Vec<Resource>> {
-    let has_port = source.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+    let has_port = source
+        .rsplit_once(':')
+        .is_some_and(|(_, port)| port.parse::<u16>().is_ok());
     if Path::new(source).exists() || !(has_port || source.starts_with("unix:")) {
         return Ok(Resource::read_file(source)?);
     }
-    let entries = csds::fetch(source).await?.into_iter().flat_map(|client| client.generic_xds_configs);
-    let resources = entries.filter_map(|entry| entry.xds_config).filter(|any| !any.value.is_empty());
-    let mut resources =
-        resources.map(|any| Resource::from_any(any.type_url, any.value)).collect::<std::result::Result<Vec<_>, _>>()?;
+    let entries = csds::fetch(source)
+        .await?
+        .into_iter()
+        .flat_map(|client| client.generic_xds_configs);
+    let resources = entries
+        .filter_map(|entry| entry.xds_config)
+        .filter(|any| !any.value.is_empty());
+    let mut resources = resources
+        .map(|any| Resource::from_any(any.type_url, any.value))
+        .collect::<std::result::Result<Vec<_>, _>>()?;
     // Two clients of one process may hold the same resource.
     let mut seen = std::collections::HashSet::new();
-    resources.retain(|one| seen.insert((one.name().to_owned(), xds_listener::tooling::to_json(one).ok())));
+    resources.retain(|one| {
+        seen.insert((
+            one.name().to_owned(),
+            xds_listener::tooling::to_json(one).ok(),
+        ))
+    });
     Ok(resources)
 }
 
@@ -91,16 +114,25 @@ async fn serve(copy: &Copy, args: &Args) -> Result<ExitCode> {
     // Before anything exists that a signal would leave behind.
     let mut signals = Signals::new()?;
     let plane = ControlPlane::start().await?;
-    Resource::parse(&copy.document.to_string())?.into_iter().for_each(|resource| _ = plane.set(resource));
-    let folder =
-        tempfile::Builder::new().prefix("xds-debug-").permissions(std::fs::Permissions::from_mode(0o700)).tempdir()?;
+    Resource::parse(&copy.document.to_string())?
+        .into_iter()
+        .for_each(|resource| _ = plane.set(resource));
+    let folder = tempfile::Builder::new()
+        .prefix("xds-debug-")
+        .permissions(std::fs::Permissions::from_mode(0o700))
+        .tempdir()?;
     write_files(folder.path(), &plane, copy.address, &args.principal)?;
     let environment: [(_, OsString); 3] = [
-        ("GRPC_XDS_BOOTSTRAP", folder.path().join("bootstrap.json").into()),
+        (
+            "GRPC_XDS_BOOTSTRAP",
+            folder.path().join("bootstrap.json").into(),
+        ),
         ("XDS_DEBUG_LISTEN", copy.address.to_string().into()),
         ("XDS_DEBUG_DIR", folder.path().into()),
     ];
-    environment.iter().for_each(|(name, value)| complain("note", &format!("{name}={}", value.display())));
+    environment
+        .iter()
+        .for_each(|(name, value)| complain("note", &format!("{name}={}", value.display())));
 
     let Some((program, arguments)) = args.command.split_first() else {
         complain("note", "serving the copy until a signal");
@@ -108,11 +140,18 @@ async fn serve(copy: &Copy, args: &Args) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     };
     let mut command = tokio::process::Command::new(program);
-    let spawned =
-        command.args(arguments).envs(environment).env_remove("GRPC_XDS_BOOTSTRAP_CONFIG").kill_on_drop(true).spawn();
-    let Ok(mut child) =
-        spawned.inspect_err(|cause| complain("error", &format!("cannot run {}: {cause}", program.display())))
-    else {
+    let spawned = command
+        .args(arguments)
+        .envs(environment)
+        .env_remove("GRPC_XDS_BOOTSTRAP_CONFIG")
+        .kill_on_drop(true)
+        .spawn();
+    let Ok(mut child) = spawned.inspect_err(|cause| {
+        complain(
+            "error",
+            &format!("cannot run {}: {cause}", program.display()),
+        )
+    }) else {
         return Ok(ExitCode::from(NOT_RUN));
     };
     loop {
@@ -125,16 +164,28 @@ async fn serve(copy: &Copy, args: &Args) -> Result<ExitCode> {
             signal = signals.next() => signal,
         };
         // A terminal sends these to the command too, and a second one often means "by force".
-        let has_it_already = [Signal::INT, Signal::QUIT].contains(&signal) && std::io::stdin().is_terminal();
-        if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())).filter(|_| !has_it_already) {
+        let has_it_already =
+            [Signal::INT, Signal::QUIT].contains(&signal) && std::io::stdin().is_terminal();
+        if let Some(pid) = child
+            .id()
+            .and_then(|id| Pid::from_raw(id.cast_signed()))
+            .filter(|_| !has_it_already)
+        {
             let _ = kill_process(pid, signal);
         }
     }
 }
 
-fn write_files(folder: &Path, plane: &ControlPlane, address: SocketAddr, principals: &[String]) -> Result<()> {
+fn write_files(
+    folder: &Path,
+    plane: &ControlPlane,
+    address: SocketAddr,
+    principals: &[String],
+) -> Result<()> {
     let authority = Authority::new();
-    let write = |name: &str, text: &str| std::fs::write(folder.join(name), text).map(|()| folder.join(name));
+    let write = |name: &str, text: &str| {
+        std::fs::write(folder.join(name), text).map(|()| folder.join(name))
+    };
     let ip = address.ip().to_string();
     let server = authority.issue(&["localhost", "127.0.0.1", "::1", &ip]);
     let files = json!({
@@ -161,16 +212,26 @@ struct Signals(Vec<(Signal, unix::Signal)>);
 
 impl Signals {
     fn new() -> std::io::Result<Self> {
-        let caught = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT, Signal::USR1, Signal::USR2];
-        let streams =
-            caught.into_iter().map(|signal| Ok((signal, unix::signal(SignalKind::from_raw(signal.as_raw()))?)));
+        let caught = [
+            Signal::INT,
+            Signal::TERM,
+            Signal::HUP,
+            Signal::QUIT,
+            Signal::USR1,
+            Signal::USR2,
+        ];
+        let streams = caught
+            .into_iter()
+            .map(|signal| Ok((signal, unix::signal(SignalKind::from_raw(signal.as_raw()))?)));
         streams.collect::<std::io::Result<_>>().map(Self)
     }
 
     async fn next(&mut self) -> Signal {
         std::future::poll_fn(|cx| {
-            let arrived =
-                self.0.iter_mut().find_map(|(signal, stream)| stream.poll_recv(cx).is_ready().then_some(*signal));
+            let arrived = self
+                .0
+                .iter_mut()
+                .find_map(|(signal, stream)| stream.poll_recv(cx).is_ready().then_some(*signal));
             arrived.map_or(Poll::Pending, Poll::Ready)
         })
         .await

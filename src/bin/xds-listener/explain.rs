@@ -51,7 +51,12 @@ pub(crate) struct Args {
     #[arg(long, value_name = "NAME", requires = "tls_inspector")]
     sni: Option<String>,
     /// The client uses TLS, and offers these protocols [default with TLS: h2]
-    #[arg(long, value_name = "PROTOCOL", value_delimiter = ',', requires = "tls_inspector")]
+    #[arg(
+        long,
+        value_name = "PROTOCOL",
+        value_delimiter = ',',
+        requires = "tls_inspector"
+    )]
     alpn: Vec<String>,
     /// Print JSON
     #[arg(long)]
@@ -72,23 +77,49 @@ fn parse_header(text: &str) -> Result<(HeaderName, HeaderValue)> {
     if name.is_empty() || name.trim().eq_ignore_ascii_case(HOST.as_str()) {
         return Err("use --authority or --method for the host and for pseudo-headers".into());
     }
-    Ok((name.trim().parse()?, HeaderValue::from_bytes(value.trim().as_bytes())?))
+    Ok((
+        name.trim().parse()?,
+        HeaderValue::from_bytes(value.trim().as_bytes())?,
+    ))
 }
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
     if !args.method.starts_with('/') {
         return Err("--method must start with a slash, as in /pkg.Service/Method".into());
     }
-    let authority = args.authority.map_or_else(|| args.to.to_string(), |authority| authority.to_string());
-    let uri = Uri::builder().scheme(if args.principal.is_some() { "https" } else { "http" }).authority(authority);
-    let uri = uri.path_and_query(args.method).build().map_err(|cause| format!("--method: {cause}"))?;
+    let authority = args
+        .authority
+        .map_or_else(|| args.to.to_string(), |authority| authority.to_string());
+    let uri = Uri::builder()
+        .scheme(if args.principal.is_some() {
+            "https"
+        } else {
+            "http"
+        })
+        .authority(authority);
+    let uri = uri
+        .path_and_query(args.method)
+        .build()
+        .map_err(|cause| format!("--method: {cause}"))?;
     let mut headers = HeaderMap::new();
-    args.header.into_iter().for_each(|(name, value)| _ = headers.append(name, value));
-    headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/grpc"));
-    let probe =
-        Probe { from: args.from, to: args.to, uri, headers, principal: args.principal, sni: args.sni, alpn: args.alpn };
+    args.header
+        .into_iter()
+        .for_each(|(name, value)| _ = headers.append(name, value));
+    headers
+        .entry(CONTENT_TYPE)
+        .or_insert(HeaderValue::from_static("application/grpc"));
+    let probe = Probe {
+        from: args.from,
+        to: args.to,
+        uri,
+        headers,
+        principal: args.principal,
+        sni: args.sni,
+        alpn: args.alpn,
+    };
 
-    let Files { judged, .. } = judge_files(&args.files, &tooling::validator(None, args.tls_inspector))?;
+    let Files { judged, .. } =
+        judge_files(&args.files, &tooling::validator(None, args.tls_inspector))?;
     let routes = valid_routes(&judged);
     if let Some(problem) = repeated_routes(&routes) {
         return Err(problem.into());
@@ -106,17 +137,32 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
 }
 
 /// The Listener whose socket would take a connection to `to`, or why nothing would be served there.
-fn listener_at(judged: &[Judged], to: SocketAddr) -> Result<std::result::Result<&Listener, String>> {
+fn listener_at(
+    judged: &[Judged],
+    to: SocketAddr,
+) -> Result<std::result::Result<&Listener, String>> {
     let (mut fitting, mut reasons) = (Vec::new(), Vec::new());
-    for Judged { resource, verdict, .. } in judged {
+    for Judged {
+        resource, verdict, ..
+    } in judged
+    {
         match verdict {
             Ok(Accepted::Listener(listener)) => match tooling::address_of(listener) {
                 Some(address) if takes(address, to) => fitting.push(listener),
-                Some(address) => reasons.push(format!("Listener {:?} is for {address}, not {to}", listener.name())),
-                None => reasons.push(format!("Listener {:?} has no server address", listener.name())),
+                Some(address) => reasons.push(format!(
+                    "Listener {:?} is for {address}, not {to}",
+                    listener.name()
+                )),
+                None => reasons.push(format!(
+                    "Listener {:?} has no server address",
+                    listener.name()
+                )),
             },
             Err(error) if output::short_type(resource.type_url()) == "Listener" => {
-                reasons.push(format!("Listener {:?} would be rejected: {error}", resource.name()));
+                reasons.push(format!(
+                    "Listener {:?} would be rejected: {error}",
+                    resource.name()
+                ));
             }
             _ => {}
         }
@@ -148,20 +194,47 @@ fn print_table(explanation: &Explanation) -> std::io::Result<()> {
             &["chain", &format!("{} {:?}", chain.field, chain.name), &fate],
         );
     }
-    explanation.virtual_host.iter().for_each(|host| table.row(Tone::Plain, &["virtual host", host]));
-    explanation.route.iter().for_each(|route| table.row(Tone::Plain, &["route", route]));
+    explanation
+        .virtual_host
+        .iter()
+        .for_each(|host| table.row(Tone::Plain, &["virtual host", host]));
+    explanation
+        .route
+        .iter()
+        .for_each(|route| table.row(Tone::Plain, &["route", route]));
     for filter in &explanation.filters {
-        let matched =
-            filter.policy.as_ref().map_or("no policy matches".into(), |name| format!("policy {name:?} matches"));
-        let (tone, effect) = if filter.allowed { (Tone::Plain, "passes") } else { (Tone::Bad, "denies") };
-        table.row(tone, &["filter", &filter.filter, &format!("{effect}: {} rules, {matched}", filter.action)]);
+        let matched = filter
+            .policy
+            .as_ref()
+            .map_or("no policy matches".into(), |name| {
+                format!("policy {name:?} matches")
+            });
+        let (tone, effect) = if filter.allowed {
+            (Tone::Plain, "passes")
+        } else {
+            (Tone::Bad, "denies")
+        };
+        table.row(
+            tone,
+            &[
+                "filter",
+                &filter.filter,
+                &format!("{effect}: {} rules, {matched}", filter.action),
+            ],
+        );
         for miss in &filter.near_misses {
             let needs = format!("needs {}", miss.failed.join("; "));
             table.row(Tone::Plain, &["  no match", &miss.policy, &needs]);
         }
     }
     if explanation.is_random {
-        table.row(Tone::Doubtful, &["note", "a route has a runtime_fraction, so calls may differ"]);
+        table.row(
+            Tone::Doubtful,
+            &[
+                "note",
+                "a route has a runtime_fraction, so calls may differ",
+            ],
+        );
     }
     let (tone, verdict) = match explanation.verdict {
         Verdict::Allowed => (Tone::Good, "allowed"),
@@ -170,6 +243,9 @@ fn print_table(explanation: &Explanation) -> std::io::Result<()> {
         Verdict::Refused => (Tone::Bad, "refused"),
         Verdict::Closed => (Tone::Bad, "closed"),
     };
-    table.row(tone, &["verdict", &format!("{verdict}: {}", explanation.reason)]);
+    table.row(
+        tone,
+        &["verdict", &format!("{verdict}: {}", explanation.reason)],
+    );
     table.print()
 }

@@ -21,7 +21,11 @@ const UNREADABLE: u8 = 2;
 
 /// Checks, explains and copies the xDS configuration of gRPC servers.
 #[derive(Parser)]
-#[command(name = "xds-listener", version, after_help = "Example:\n  xds-listener check listener.yaml")]
+#[command(
+    name = "xds-listener",
+    version,
+    after_help = "Example:\n  xds-listener check listener.yaml"
+)]
 enum Command {
     Check(check::Args),
     Explain(explain::Args),

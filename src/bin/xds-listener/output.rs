@@ -19,17 +19,21 @@ pub(crate) struct Table(Vec<(Tone, Vec<String>)>);
 
 impl Table {
     pub(crate) fn row(&mut self, tone: Tone, cells: &[&str]) {
-        self.0.push((tone, cells.iter().map(|cell| printable(cell)).collect()));
+        self.0
+            .push((tone, cells.iter().map(|cell| printable(cell)).collect()));
     }
 
     pub(crate) fn print(&self) -> io::Result<()> {
-        let has_colour =
-            io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+        let has_colour = io::stdout().is_terminal()
+            && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
         // A row's last cell may run on, so it widens no column.
         let mut widths = Vec::new();
         for (_, cells) in &self.0 {
             widths.resize(widths.len().max(cells.len()), 0);
-            for (width, cell) in widths.iter_mut().zip(&cells[..cells.len().saturating_sub(1)]) {
+            for (width, cell) in widths
+                .iter_mut()
+                .zip(&cells[..cells.len().saturating_sub(1)])
+            {
                 *width = cell.chars().count().max(*width);
             }
         }
@@ -38,10 +42,19 @@ impl Table {
             let mut line = String::new();
             for (column, (cell, width)) in cells.iter().zip(&widths).enumerate() {
                 line += &match tone {
-                    Tone::Good if has_colour && column == 0 => format!("\x1b[32m{cell:width$}\x1b[0m  "),
-                    Tone::Doubtful if has_colour && column == 0 => format!("\x1b[33m{cell:width$}\x1b[0m  "),
-                    Tone::Bad if has_colour && column == 0 => format!("\x1b[31m{cell:width$}\x1b[0m  "),
-                    _ => format!("{cell}{}", " ".repeat(width.saturating_sub(cell.chars().count()) + 2)),
+                    Tone::Good if has_colour && column == 0 => {
+                        format!("\x1b[32m{cell:width$}\x1b[0m  ")
+                    }
+                    Tone::Doubtful if has_colour && column == 0 => {
+                        format!("\x1b[33m{cell:width$}\x1b[0m  ")
+                    }
+                    Tone::Bad if has_colour && column == 0 => {
+                        format!("\x1b[31m{cell:width$}\x1b[0m  ")
+                    }
+                    _ => format!(
+                        "{cell}{}",
+                        " ".repeat(width.saturating_sub(cell.chars().count()) + 2)
+                    ),
                 };
             }
             text += line.trim_end();
@@ -64,16 +77,23 @@ pub(crate) fn print_yaml(value: &Value) -> io::Result<()> {
     fn lines(value: &Value) -> Vec<String> {
         let mut all = Vec::new();
         let is_block = |value: &Value| {
-            value.as_object().is_some_and(|o| !o.is_empty()) || value.as_array().is_some_and(|a| !a.is_empty())
+            value.as_object().is_some_and(|o| !o.is_empty())
+                || value.as_array().is_some_and(|a| !a.is_empty())
         };
         match value {
             Value::Object(object) if is_block(value) => {
                 for (key, value) in object {
                     let is_plain = key.len() > 1
                         && key.bytes().all(|b| b.is_ascii_alphabetic())
-                        && !["null", "true", "false", "yes", "no", "on", "off", "inf", "nan"]
-                            .contains(&&*key.to_ascii_lowercase());
-                    let key = if is_plain { key.clone() } else { Value::from(&**key).to_string() };
+                        && ![
+                            "null", "true", "false", "yes", "no", "on", "off", "inf", "nan",
+                        ]
+                        .contains(&&*key.to_ascii_lowercase());
+                    let key = if is_plain {
+                        key.clone()
+                    } else {
+                        Value::from(&**key).to_string()
+                    };
                     if is_block(value) {
                         all.push(format!("{key}:"));
                         all.extend(lines(value).into_iter().map(|line| format!("  {line}")));
@@ -84,7 +104,11 @@ pub(crate) fn print_yaml(value: &Value) -> io::Result<()> {
             }
             Value::Array(items) if is_block(value) => {
                 let marked = |(at, line)| format!("{} {line}", if at == 0 { '-' } else { ' ' });
-                all.extend(items.iter().flat_map(|item| lines(item).into_iter().enumerate().map(marked)));
+                all.extend(
+                    items
+                        .iter()
+                        .flat_map(|item| lines(item).into_iter().enumerate().map(marked)),
+                );
             }
             scalar => all.push(scalar.to_string()),
         }

@@ -39,7 +39,11 @@ struct Entry {
 }
 
 pub(crate) async fn run(args: &Args) -> Result<ExitCode> {
-    let clients: Vec<_> = csds::fetch(&args.address).await?.into_iter().map(summarise).collect();
+    let clients: Vec<_> = csds::fetch(&args.address)
+        .await?
+        .into_iter()
+        .map(summarise)
+        .collect();
     if args.json {
         output::print_json(&serde_json::json!({"clients": clients}))?;
         return Ok(ExitCode::SUCCESS);
@@ -49,17 +53,36 @@ pub(crate) async fn run(args: &Args) -> Result<ExitCode> {
         table.row(Tone::Doubtful, &["The server has no xDS client."]);
     }
     for client in &clients {
-        table.row(Tone::Plain, &[&format!("Node {:?}, scope {:?}", client.node, client.scope)]);
-        table.row(Tone::Plain, &["STATE", "TYPE", "NAME", "VERSION", "AGE", "LAST ERROR"]);
+        table.row(
+            Tone::Plain,
+            &[&format!("Node {:?}, scope {:?}", client.node, client.scope)],
+        );
+        table.row(
+            Tone::Plain,
+            &["STATE", "TYPE", "NAME", "VERSION", "AGE", "LAST ERROR"],
+        );
         for entry in &client.resources {
             let tone = match entry.state {
                 "ACKED" => Tone::Good,
                 "REQUESTED" => Tone::Doubtful,
                 _ => Tone::Bad,
             };
-            let (version, error) = (entry.version.as_deref().unwrap_or("-"), entry.error.as_deref().unwrap_or("-"));
+            let (version, error) = (
+                entry.version.as_deref().unwrap_or("-"),
+                entry.error.as_deref().unwrap_or("-"),
+            );
             let age = entry.age_seconds.map_or("-".into(), age);
-            table.row(tone, &[entry.state, output::short_type(&entry.type_url), &entry.name, version, &age, error]);
+            table.row(
+                tone,
+                &[
+                    entry.state,
+                    output::short_type(&entry.type_url),
+                    &entry.name,
+                    version,
+                    &age,
+                    error,
+                ],
+            );
         }
     }
     table.print()?;
@@ -74,7 +97,8 @@ fn summarise(config: ClientConfig) -> Client {
         // grpc-go gives a resource that it never received a time before 1970.
         let updated = entry.last_updated.filter(|time| time.seconds > 0);
         Entry {
-            state: ClientResourceStatus::try_from(entry.client_status).map_or("UNKNOWN", |state| state.as_str_name()),
+            state: ClientResourceStatus::try_from(entry.client_status)
+                .map_or("UNKNOWN", |state| state.as_str_name()),
             age_seconds: updated.map(|time| now.saturating_sub(time.seconds).max(0).unsigned_abs()),
             version: given(entry.version_info),
             error: given(failure.details),
@@ -85,7 +109,11 @@ fn summarise(config: ClientConfig) -> Client {
     });
     let mut resources: Vec<_> = entries.collect();
     resources.sort_by(|a, b| (&a.type_url, &a.name).cmp(&(&b.type_url, &b.name)));
-    Client { node: config.node.unwrap_or_default().id, scope: config.client_scope, resources }
+    Client {
+        node: config.node.unwrap_or_default().id,
+        scope: config.client_scope,
+        resources,
+    }
 }
 
 fn age(seconds: u64) -> String {

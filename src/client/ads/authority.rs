@@ -13,7 +13,10 @@ use crate::bootstrap::ServerConfig;
 use crate::{Error, ErrorKind, Resource};
 
 /// The types whose responses list every resource, so that absence means deletion.
-const COMPLETE_TYPES: [&str; 2] = [Resource::LISTENER, "type.googleapis.com/envoy.config.cluster.v3.Cluster"];
+const COMPLETE_TYPES: [&str; 2] = [
+    Resource::LISTENER,
+    "type.googleapis.com/envoy.config.cluster.v3.Cluster",
+];
 
 pub(super) struct Authority {
     /// Indexes of links, highest priority first.
@@ -35,8 +38,13 @@ pub(super) struct DataErrors {
 impl DataErrors {
     pub(super) fn new(server: &ServerConfig, keep_deleted: bool) -> Self {
         let evict_all = server.features.fail_on_data_errors;
-        let evict_deleted = evict_all || !(keep_deleted || server.features.ignore_resource_deletion);
-        Self { uri: server.uri.clone(), evict_all, evict_deleted }
+        let evict_deleted =
+            evict_all || !(keep_deleted || server.features.ignore_resource_deletion);
+        Self {
+            uri: server.uri.clone(),
+            evict_all,
+            evict_deleted,
+        }
     }
 }
 
@@ -58,39 +66,69 @@ impl Authority {
     }
 
     pub(super) fn publish(&self, links: &[Link]) {
-        self.all_entries().for_each(|entry| entry.publish(self.outage(links)));
+        self.all_entries()
+            .for_each(|entry| entry.publish(self.outage(links)));
     }
 
     /// A71: only while the control plane in use is down and something is still missing.
-    pub(super) fn fall_back(&mut self, links: &mut [Link], notices: &mut Vec<Notice>, now: Instant) -> bool {
+    pub(super) fn fall_back(
+        &mut self,
+        links: &mut [Link],
+        notices: &mut Vec<Notice>,
+        now: Instant,
+    ) -> bool {
         let before = self.depth;
         while self.outage(links).is_some()
             && self.depth + 1 < self.links.len()
-            && self.all_entries().any(|entry| entry.is_watched() && entry.is_requested())
+            && self
+                .all_entries()
+                .any(|entry| entry.is_watched() && entry.is_requested())
         {
             self.depth += 1;
             let link = &mut links[self.links[self.depth]];
-            notices.push(Notice::FallingBack { uri: link.config.uri.clone() });
-            self.entries.keys().for_each(|type_url| link.resubscribe(type_url, now));
+            notices.push(Notice::FallingBack {
+                uri: link.config.uri.clone(),
+            });
+            self.entries
+                .keys()
+                .for_each(|type_url| link.resubscribe(type_url, now));
         }
         self.depth != before
     }
 
     /// `link` has answered, so those below it are let go.
     pub(super) fn return_to(&mut self, link: usize, links: &mut [Link], now: Instant) {
-        let position = self.links.iter().position(|&known| known == link).unwrap_or(self.depth);
+        let position = self
+            .links
+            .iter()
+            .position(|&known| known == link)
+            .unwrap_or(self.depth);
         for &below in &self.links[position + 1..=self.depth] {
-            self.entries.keys().for_each(|type_url| links[below].resubscribe(type_url, now));
+            self.entries
+                .keys()
+                .for_each(|type_url| links[below].resubscribe(type_url, now));
         }
         // The cache is about to hold this link's resources, whatever versions those above gave us.
-        self.links[..position].iter().for_each(|&above| links[above].versions.clear());
+        self.links[..position]
+            .iter()
+            .for_each(|&above| links[above].versions.clear());
         self.depth = position;
     }
 
-    pub(super) fn apply(&mut self, response: &Response, rules: &DataErrors, notices: &mut Vec<Notice>) {
+    pub(super) fn apply(
+        &mut self,
+        response: &Response,
+        rules: &DataErrors,
+        notices: &mut Vec<Notice>,
+    ) {
         let (uri, version) = (&rules.uri, &response.version);
         let is_complete = COMPLETE_TYPES.contains(&response.type_url.as_str());
-        for (name, entry) in self.entries.get_mut(&response.type_url).into_iter().flatten() {
+        for (name, entry) in self
+            .entries
+            .get_mut(&response.type_url)
+            .into_iter()
+            .flatten()
+        {
             let fault = entry.fault.as_ref().map(|fault| fault.kind);
             match response.outcomes.get(name) {
                 Some(Outcome::Valid(cached)) => {
@@ -102,8 +140,9 @@ impl Authority {
                 }
                 Some(Outcome::Invalid(error, rejected)) => {
                     entry.rejected.clone_from(rejected);
-                    let error =
-                        error.about(format_args!("version {version:?} from {uri} is invalid")).rejecting(version);
+                    let error = error
+                        .about(format_args!("version {version:?} from {uri} is invalid"))
+                        .rejecting(version);
                     entry.fail(FaultKind::Nacked, error, version, rules.evict_all);
                 }
                 Some(Outcome::Reported(code, message)) => {
@@ -112,22 +151,38 @@ impl Authority {
                         tonic::Code::PermissionDenied => ErrorKind::PermissionDenied,
                         _ => ErrorKind::Unavailable,
                     };
-                    let error =
-                        Error::new(kind, format!("{uri} reports {code:?}: {message}; check its logs for this node"));
-                    notices.push(Notice::ErrorReported { name: name.clone(), error: error.clone() });
+                    let error = Error::new(
+                        kind,
+                        format!("{uri} reports {code:?}: {message}; check its logs for this node"),
+                    );
+                    notices.push(Notice::ErrorReported {
+                        name: name.clone(),
+                        error: error.clone(),
+                    });
                     let evict = kind != ErrorKind::Unavailable
-                        && if is_complete { rules.evict_deleted } else { rules.evict_all };
+                        && if is_complete {
+                            rules.evict_deleted
+                        } else {
+                            rules.evict_all
+                        };
                     entry.fail(FaultKind::ReceivedError, error, version, evict);
                 }
                 // A resource whose name cannot be read may be this one.
                 None if is_complete
                     && response.nameless.is_empty()
                     && entry.cached.is_some()
-                    && !matches!(fault, Some(FaultKind::DoesNotExist | FaultKind::ReceivedError)) =>
+                    && !matches!(
+                        fault,
+                        Some(FaultKind::DoesNotExist | FaultKind::ReceivedError)
+                    ) =>
                 {
-                    let cause = format!("{uri} deleted it; check what the control plane has for this node");
+                    let cause =
+                        format!("{uri} deleted it; check what the control plane has for this node");
                     if !rules.evict_deleted {
-                        notices.push(Notice::DeletionIgnored { uri: uri.clone(), name: name.clone() });
+                        notices.push(Notice::DeletionIgnored {
+                            uri: uri.clone(),
+                            name: name.clone(),
+                        });
                     }
                     entry.fail(
                         FaultKind::DoesNotExist,

@@ -74,7 +74,11 @@ impl Entry {
     }
 
     pub(super) fn known(&self, name: &str) -> Known {
-        Known { name: name.to_owned(), cached: self.cached.clone(), rejected: self.rejected.clone() }
+        Known {
+            name: name.to_owned(),
+            cached: self.cached.clone(),
+            rejected: self.rejected.clone(),
+        }
     }
 
     pub(super) fn is_watched(&self) -> bool {
@@ -82,7 +86,12 @@ impl Entry {
     }
 
     pub(super) fn fail(&mut self, kind: FaultKind, error: Error, version: &str, evict: bool) {
-        self.fault = Some(Fault { kind, error, version: version.into(), noticed: SystemTime::now() });
+        self.fault = Some(Fault {
+            kind,
+            error,
+            version: version.into(),
+            noticed: SystemTime::now(),
+        });
         if evict {
             self.cached = None;
         }
@@ -92,15 +101,25 @@ impl Entry {
     pub(super) fn state(&self, outage: Option<&Error>) -> WatchState<&Cached> {
         let fault = self.fault.as_ref().map(|fault| &fault.error);
         // An outage lasts until a response, so it must not hide that a silent control plane lacks the resource.
-        let error = if self.cached.is_some() { outage.or(fault) } else { fault.or(outage) }.cloned();
+        let error = if self.cached.is_some() {
+            outage.or(fault)
+        } else {
+            fault.or(outage)
+        }
+        .cloned();
         match (&self.cached, error) {
-            (Some(resource), ambient_error) => WatchState::Ready { resource, ambient_error },
+            (Some(resource), ambient_error) => WatchState::Ready {
+                resource,
+                ambient_error,
+            },
             (None, Some(error)) => WatchState::Failed(error),
             (None, None) => WatchState::Pending,
         }
     }
 
     pub(super) fn publish(&self, outage: Option<&Error>) {
-        self.sinks.iter().for_each(|(_, sink)| sink(self.state(outage)));
+        self.sinks
+            .iter()
+            .for_each(|(_, sink)| sink(self.state(outage)));
     }
 }

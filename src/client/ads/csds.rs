@@ -33,7 +33,11 @@ impl ClientStatusDiscoveryService for Csds {
         requests: Request<Streaming<ClientStatusRequest>>,
     ) -> Result<Response<Self::StreamClientStatusStream>, Status> {
         let service = self.clone();
-        Ok(Response::new(Box::pin(requests.into_inner().map(move |request| service.answer(&request?)))))
+        Ok(Response::new(Box::pin(
+            requests
+                .into_inner()
+                .map(move |request| service.answer(&request?)),
+        )))
     }
 }
 
@@ -46,16 +50,27 @@ impl Csds {
             // Only handles are copied under the lock, not the resources' bytes.
             let entries: Vec<_> = client.read(|machine| {
                 let copy = |(_, type_url, name, entry): (_, &str, &str, &super::cache::Entry)| {
-                    (type_url.to_owned(), name.to_owned(), entry.cached.clone(), entry.fault.clone())
+                    (
+                        type_url.to_owned(),
+                        name.to_owned(),
+                        entry.cached.clone(),
+                        entry.fault.clone(),
+                    )
                 };
                 machine.watched().map(copy).collect()
             });
-            let configs = entries.into_iter().map(|(type_url, name, cached, fault)| GenericXdsConfig {
-                type_url,
-                name,
-                xds_config: cached.as_ref().filter(|_| !request.exclude_resource_contents).map(|c| c.resource.to_any()),
-                ..describe(cached, fault)
-            });
+            let configs =
+                entries
+                    .into_iter()
+                    .map(|(type_url, name, cached, fault)| GenericXdsConfig {
+                        type_url,
+                        name,
+                        xds_config: cached
+                            .as_ref()
+                            .filter(|_| !request.exclude_resource_contents)
+                            .map(|c| c.resource.to_any()),
+                        ..describe(cached, fault)
+                    });
             ClientConfig {
                 node: Some(client.node.clone()),
                 generic_xds_configs: configs.collect(),
@@ -63,7 +78,9 @@ impl Csds {
                 ..Default::default()
             }
         });
-        Ok(ClientStatusResponse { config: config.collect() })
+        Ok(ClientStatusResponse {
+            config: config.collect(),
+        })
     }
 }
 
@@ -92,5 +109,8 @@ fn describe(cached: Option<Cached>, fault: Option<Fault>) -> GenericXdsConfig {
 
 fn timestamp(time: SystemTime) -> pb::known::Timestamp {
     let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();
-    pb::known::Timestamp { seconds: since.as_secs().cast_signed(), nanos: since.subsec_nanos().cast_signed() }
+    pb::known::Timestamp {
+        seconds: since.as_secs().cast_signed(),
+        nanos: since.subsec_nanos().cast_signed(),
+    }
 }

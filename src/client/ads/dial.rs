@@ -31,14 +31,24 @@ pub(super) struct Proxies(Matcher);
 impl Proxies {
     pub(super) fn from_env() -> Self {
         let proxy = variable(["HTTPS_PROXY", "https_proxy"]);
-        let for_any_host = Matcher::builder().https(&proxy).build().intercept(&Uri::from_static("https://host"));
+        let for_any_host = Matcher::builder()
+            .https(&proxy)
+            .build()
+            .intercept(&Uri::from_static("https://host"));
         let is_usable = for_any_host.is_some_and(|proxy| proxy.uri().scheme_str() == Some("http"));
         if is_usable {
-            return Self(Matcher::builder().https(proxy).no(variable(["NO_PROXY", "no_proxy"])).build());
+            return Self(
+                Matcher::builder()
+                    .https(proxy)
+                    .no(variable(["NO_PROXY", "no_proxy"]))
+                    .build(),
+            );
         }
         if !proxy.is_empty() {
             // The value is left out, since it may hold a password.
-            tracing::warn!("HTTPS_PROXY is not an http:// URL, so control planes are dialled directly");
+            tracing::warn!(
+                "HTTPS_PROXY is not an http:// URL, so control planes are dialled directly"
+            );
         }
         Self(Matcher::builder().build())
     }
@@ -47,12 +57,15 @@ impl Proxies {
         if host.is_loopback() {
             return None;
         }
-        self.0.intercept(&format!("https://{}", host.authority).parse().ok()?)
+        self.0
+            .intercept(&format!("https://{}", host.authority).parse().ok()?)
     }
 }
 
 fn variable(names: [&str; 2]) -> String {
-    let mut values = names.into_iter().filter_map(|name| std::env::var(name).ok());
+    let mut values = names
+        .into_iter()
+        .filter_map(|name| std::env::var(name).ok());
     values.find(|value| !value.is_empty()).unwrap_or_default()
 }
 
@@ -92,7 +105,9 @@ impl Route {
 
     pub(super) async fn connect(&self) -> Result<Box<dyn Io>, BoxError> {
         match self {
-            Self::Direct(_, address) => Ok(Box::new(without_delay(TcpStream::connect(address).await?)?)),
+            Self::Direct(_, address) => {
+                Ok(Box::new(without_delay(TcpStream::connect(address).await?)?))
+            }
             Self::Proxied(host, proxy) => tunnel(host, proxy).await,
             Self::Unix(path) => Ok(Box::new(UnixStream::connect(path).await?)),
         }
@@ -105,10 +120,15 @@ fn without_delay(stream: TcpStream) -> io::Result<TcpStream> {
 }
 
 async fn tunnel(host: &Host, proxy: &Intercept) -> Result<Box<dyn Io>, BoxError> {
-    let proxy_name = proxy.uri().host().unwrap_or_default().trim_matches(['[', ']']);
+    let proxy_name = proxy
+        .uri()
+        .host()
+        .unwrap_or_default()
+        .trim_matches(['[', ']']);
     let proxy_port = proxy.uri().port_u16().unwrap_or(80);
     let stream = without_delay(TcpStream::connect((proxy_name, proxy_port)).await?)?;
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
 
     let destination = format!("{}:{}", host.authority.host(), host.port);
     let mut request = Request::connect(&destination).header(HOST, &destination);

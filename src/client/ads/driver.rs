@@ -54,19 +54,35 @@ pub(super) struct Subscription(Arc<Shared>, WatchId);
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        self.0.update(|machine, now| machine.handle_unwatch(&self.1, now));
+        self.0
+            .update(|machine, now| machine.handle_unwatch(&self.1, now));
     }
 }
 
 impl Shared {
     pub(super) fn new(options: AdsClientBuilder) -> Result<Self, Error> {
-        let validator = options.validator.clone().bootstrap(&options.bootstrap).build();
+        let validator = options
+            .validator
+            .clone()
+            .bootstrap(&options.bootstrap)
+            .build();
         let machine = Machine::new(&options.bootstrap, options.keep_deleted);
-        let transports = machine.links.iter().map(|link| Transport::new(&link.config, &validator, &options));
+        let transports = machine
+            .links
+            .iter()
+            .map(|link| Transport::new(&link.config, &validator, &options));
         let transports: Vec<_> = transports.collect::<Result<_, _>>()?;
-        let (runtime, _running) =
-            start_runtime().map_err(|e| Error::new(ErrorKind::Socket, format!("cannot start the xDS client: {e}")))?;
-        let state = Mutex::new(State { tasks: vec![None; transports.len()], machine, subscribers: 0 });
+        let (runtime, _running) = start_runtime().map_err(|e| {
+            Error::new(
+                ErrorKind::Socket,
+                format!("cannot start the xDS client: {e}"),
+            )
+        })?;
+        let state = Mutex::new(State {
+            tasks: vec![None; transports.len()],
+            machine,
+            subscribers: 0,
+        });
         Ok(Self {
             node: encode_node(&options.bootstrap.node),
             options,
@@ -80,7 +96,12 @@ impl Shared {
         })
     }
 
-    pub(super) fn subscribe(self: &Arc<Self>, type_url: &str, name: &str, sink: Sink) -> Result<Subscription, Error> {
+    pub(super) fn subscribe(
+        self: &Arc<Self>,
+        type_url: &str,
+        name: &str,
+        sink: Sink,
+    ) -> Result<Subscription, Error> {
         let watch = self.update(|machine, now| machine.handle_watch(type_url, name, sink, now))?;
         Ok(Subscription(self.clone(), watch))
     }
@@ -102,7 +123,11 @@ impl Shared {
     /// Feeds the machine an event, then starts and stops tasks to match the sessions it wants.
     fn update<T>(self: &Arc<Self>, event: impl FnOnce(&mut Machine, Instant) -> T) -> T {
         let mut state = self.state.lock();
-        let State { machine, tasks, subscribers } = &mut *state;
+        let State {
+            machine,
+            tasks,
+            subscribers,
+        } = &mut *state;
         // The caller may be in a runtime whose clock is paused.
         let result = event(machine, std::time::Instant::now().into());
         for (wanted, task) in machine.sessions().zip(tasks) {
@@ -110,7 +135,10 @@ impl Shared {
                 stale.abort();
             }
             if let (Some(session), None) = (wanted, &task) {
-                *task = Some((session, self.runtime.spawn(self.clone().run(session)).abort_handle()));
+                *task = Some((
+                    session,
+                    self.runtime.spawn(self.clone().run(session)).abort_handle(),
+                ));
             }
         }
         if *subscribers == 0 {
@@ -125,13 +153,17 @@ impl Shared {
     }
 
     // Boxed because it is recursive: `update` spawns it, and it calls `update`.
-    fn run(self: Arc<Self>, session: Session) -> std::pin::Pin<Box<dyn Future<Output = ()> + Send>> {
+    fn run(
+        self: Arc<Self>,
+        session: Session,
+    ) -> std::pin::Pin<Box<dyn Future<Output = ()> + Send>> {
         Box::pin(async move {
             // An address that connects and then serves nothing must not be the first choice for ever.
             let mut skipped_addresses = 0;
             loop {
                 let Err(ending) = self.stream(session, skipped_addresses).await;
-                let next_attempt = self.update(|machine, now| machine.handle_disconnected(session, &ending, now));
+                let next_attempt =
+                    self.update(|machine, now| machine.handle_disconnected(session, &ending, now));
                 if self.read(|machine| machine.links[session.link].outage.is_some()) {
                     skipped_addresses += 1;
                 }
@@ -144,8 +176,15 @@ impl Shared {
     }
 
     /// One stream, from connecting until it fails.
-    async fn stream(self: &Arc<Self>, session: Session, skipped_addresses: usize) -> Result<Infallible, Ending> {
-        let channel = self.transports[session.link].connect(skipped_addresses).await.map_err(Ending::Lost)?;
+    async fn stream(
+        self: &Arc<Self>,
+        session: Session,
+        skipped_addresses: usize,
+    ) -> Result<Infallible, Ending> {
+        let channel = self.transports[session.link]
+            .connect(skipped_addresses)
+            .await
+            .map_err(Ending::Lost)?;
         self.update(|machine, now| machine.handle_connected(session, now));
         // Requests are made only when there is room, so none can queue up or go stale.
         let (requests, outgoing) = mpsc::channel(1);
@@ -161,13 +200,20 @@ impl Shared {
         while let Ok(room) = requests.reserve().await {
             let changed = self.changed.notified();
             let polled = match &mut *self.state.lock() {
-                State { machine, subscribers: 0, .. } => machine.poll_request(session, Instant::now()),
+                State {
+                    machine,
+                    subscribers: 0,
+                    ..
+                } => machine.poll_request(session, Instant::now()),
                 _ => Err(None),
             };
             match polled {
                 Ok(request) => {
                     // java-control-plane looks for the node in every request.
-                    room.send(DiscoveryRequest { node: Some(self.node.clone()), ..request });
+                    room.send(DiscoveryRequest {
+                        node: Some(self.node.clone()),
+                        ..request
+                    });
                     self.changed.notify_waiters();
                 }
                 Err(due) => tokio::select! { () = changed => {}, () = retry::until(due) => {} },
@@ -183,26 +229,36 @@ impl Shared {
         channel: Channel,
         outgoing: mpsc::Receiver<DiscoveryRequest>,
     ) -> Result<Infallible, Ending> {
-        let mut responses =
-            channel.open(ReceiverStream::new(outgoing), self.validator.budget(Limit::MessageBytes)).await?;
+        let mut responses = channel
+            .open(
+                ReceiverStream::new(outgoing),
+                self.validator.budget(Limit::MessageBytes),
+            )
+            .await?;
         loop {
             let (bytes, shared) = (responses.next().await?, self.clone());
             let validating = tokio::task::spawn_blocking(move || shared.validate(session, &bytes));
-            let response = validating.await.map_err(|panic| Ending::Refused(panic.to_string()))?;
-            let response = response
-                .map_err(|error| Ending::Refused(format!("it sent a response that cannot be read: {error}")))?;
+            let response = validating
+                .await
+                .map_err(|panic| Ending::Refused(panic.to_string()))?;
+            let response = response.map_err(|error| {
+                Ending::Refused(format!("it sent a response that cannot be read: {error}"))
+            })?;
             self.update(|machine, now| machine.handle_response(session, response, now));
         }
     }
 
     /// Takes the lock only for each look at the cache.
     fn validate(&self, session: Session, bytes: &Bytes) -> Result<Response, Error> {
-        let lookup = |type_url: &str, name: &str| self.read(|machine| machine.lookup(session, type_url, name));
+        let lookup = |type_url: &str, name: &str| {
+            self.read(|machine| machine.lookup(session, type_url, name))
+        };
         // A control plane that parses a name as a URI may write it back with other escapes.
         let spellings = OnceCell::new();
         let lookup_respelt = |type_url: &str, name: &str| {
             let key = unescaped(name)?;
-            let spellings = spellings.get_or_init(|| self.read(|machine| machine.spellings(type_url)));
+            let spellings =
+                spellings.get_or_init(|| self.read(|machine| machine.spellings(type_url)));
             lookup(type_url, spellings.get(&key)?)
         };
         Response::validate(bytes, &self.validator, |type_url, name| {
@@ -213,7 +269,11 @@ impl Shared {
     async fn run_timers(&self, session: Session) -> Infallible {
         loop {
             let changed = self.changed.notified();
-            let next = self.state.lock().machine.handle_timers(session, Instant::now());
+            let next = self
+                .state
+                .lock()
+                .machine
+                .handle_timers(session, Instant::now());
             tokio::select! { () = changed => {}, () = retry::until(next) => {} }
         }
     }
@@ -221,24 +281,37 @@ impl Shared {
 
 fn start_runtime() -> std::io::Result<(Handle, oneshot::Sender<()>)> {
     let ((running, stopped), (started, handle)) = (oneshot::channel(), std::sync::mpsc::channel());
-    crate::thread::spawn("xds-client", move || {
-        match tokio::runtime::Builder::new_current_thread().enable_all().thread_name("xds-client").build() {
+    crate::thread::spawn(
+        "xds-client",
+        move || match tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .thread_name("xds-client")
+            .build()
+        {
             Ok(runtime) => {
                 let _ = started.send(Ok(runtime.handle().clone()));
                 let _ = runtime.block_on(stopped);
             }
             Err(error) => _ = started.send(Err(error)),
-        }
-    })?;
+        },
+    )?;
     Ok((handle.recv().map_err(std::io::Error::other)??, running))
 }
 
 fn encode_node(node: &Node) -> pb::core::Node {
-    let version = pb::core::node::UserAgentVersionType::UserAgentVersion(env!("CARGO_PKG_VERSION").into());
+    let version =
+        pb::core::node::UserAgentVersionType::UserAgentVersion(env!("CARGO_PKG_VERSION").into());
     pb::core::Node {
         id: node.id.clone(),
         cluster: node.cluster.clone(),
-        locality: node.locality.clone().map(|[region, zone, sub_zone]| pb::core::Locality { region, zone, sub_zone }),
+        locality: node
+            .locality
+            .clone()
+            .map(|[region, zone, sub_zone]| pb::core::Locality {
+                region,
+                zone,
+                sub_zone,
+            }),
         metadata: node.metadata.as_ref().map(pb::struct_from_json),
         user_agent_name: env!("CARGO_PKG_NAME").into(),
         user_agent_version_type: Some(version),

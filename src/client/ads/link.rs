@@ -105,19 +105,33 @@ impl Link {
 
     /// Forgets everything but the counters.
     pub(super) fn begin_session(&mut self, session: Option<u64>) {
-        let counts = Counts { connected: false, ..std::mem::take(&mut self.counts) };
-        *self = Self { session, counts, ..Self::new(self.config.clone()) };
+        let counts = Counts {
+            connected: false,
+            ..std::mem::take(&mut self.counts)
+        };
+        *self = Self {
+            session,
+            counts,
+            ..Self::new(self.config.clone())
+        };
     }
 
     pub(super) fn open(&mut self, now: Instant) {
-        self.stream = Some(Stream { opened: now, answered: false, types: BTreeMap::new() });
+        self.stream = Some(Stream {
+            opened: now,
+            answered: false,
+            types: BTreeMap::new(),
+        });
         self.counts.connected = self.outage.is_none();
     }
 
     /// Notes that the names of a type have changed.
     pub(super) fn resubscribe(&mut self, type_url: &str, now: Instant) {
         if let Some(stream) = &mut self.stream {
-            let subscription = stream.types.entry(type_url.into()).or_insert_with(Subscription::new);
+            let subscription = stream
+                .types
+                .entry(type_url.into())
+                .or_insert_with(Subscription::new);
             subscription.has_new_names = true;
             subscription.send_by(subscription.rests_until.unwrap_or(now).max(now));
         }
@@ -140,7 +154,9 @@ impl Link {
     /// Says how long to wait before the next stream. A57: only a stream with no response is a failure.
     pub(super) fn close(&mut self, ending: &Ending, now: Instant) -> Duration {
         let stream = self.stream.take();
-        let age = stream.as_ref().map_or(Duration::ZERO, |stream| now.saturating_duration_since(stream.opened));
+        let age = stream.as_ref().map_or(Duration::ZERO, |stream| {
+            now.saturating_duration_since(stream.opened)
+        });
         if age >= SETTLED_REFUSAL {
             self.refusals.reset();
         }
@@ -157,11 +173,12 @@ impl Link {
         let error = match ending {
             Ending::Lost(cause) => format!("no stream to {}: {cause}; {advice}", self.config.uri),
             Ending::Unwelcome(cause) => {
-                let advice =
-                    "check the node's id and metadata in the bootstrap, and that its credentials belong to that node";
+                let advice = "check the node's id and metadata in the bootstrap, and that its credentials belong to that node";
                 format!("{} refused this node: {cause}; {advice}", self.config.uri)
             }
-            Ending::Refused(cause) => format!("gave up on the stream to {}: {cause}", self.config.uri),
+            Ending::Refused(cause) => {
+                format!("gave up on the stream to {}: {cause}", self.config.uri)
+            }
         };
         let error = Error::new(ErrorKind::Unavailable, error);
         self.counts.failures += u64::from(self.outage.replace(error).is_none());
@@ -197,7 +214,11 @@ impl Subscription {
             self.nack_pause.reset();
         }
         // Snapshot caches answer a NACK with the same resource at once.
-        let pause = if repeats { self.nack_pause.next_delay() } else { Duration::ZERO };
+        let pause = if repeats {
+            self.nack_pause.next_delay()
+        } else {
+            Duration::ZERO
+        };
         self.send_by(now + pause);
         (self.nonce, self.unsent_nack, self.last_nack) = (nonce, nack.clone(), nack);
         repeats
@@ -216,7 +237,8 @@ impl Subscription {
         now: Instant,
     ) -> pb::discovery::DiscoveryRequest {
         self.was_sent = true;
-        self.rests_until = (names.len() > FEW_NAMES).then(|| now + PAUSE_PER_NAME.mul_f64(names.len() as f64));
+        self.rests_until =
+            (names.len() > FEW_NAMES).then(|| now + PAUSE_PER_NAME.mul_f64(names.len() as f64));
         match self.unsent_nack {
             // istiod reads no names from a NACK, so the same request follows without the error.
             Some(_) if self.has_new_names => self.send_by(now),
@@ -229,7 +251,11 @@ impl Subscription {
             resource_names: names,
             version_info: version,
             response_nonce: self.nonce.clone(),
-            error_detail: self.unsent_nack.take().map(|message| pb::Status { code, message, details: Vec::new() }),
+            error_detail: self.unsent_nack.take().map(|message| pb::Status {
+                code,
+                message,
+                details: Vec::new(),
+            }),
             ..Default::default()
         }
     }

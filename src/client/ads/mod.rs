@@ -33,8 +33,8 @@ use self::token::TokenSource;
 use self::transport::Keepalive;
 use crate::ErrorKind;
 use crate::{
-    Bootstrap, Error, Listener, Resource, RouteConfiguration, Validator, ValidatorBuilder, Watch, WatchSender,
-    WatchState, XdsClient,
+    Bootstrap, Error, Listener, Resource, RouteConfiguration, Validator, ValidatorBuilder, Watch,
+    WatchSender, WatchState, XdsClient,
 };
 
 const A88_VARIABLE: &str = "GRPC_EXPERIMENTAL_XDS_DATA_ERROR_HANDLING";
@@ -67,11 +67,15 @@ impl AdsClient {
         AdsClientBuilder {
             bootstrap,
             validator: Validator::builder(),
-            keep_deleted: std::env::var(A88_VARIABLE).is_ok_and(|value| value.eq_ignore_ascii_case("true")),
+            keep_deleted: std::env::var(A88_VARIABLE)
+                .is_ok_and(|value| value.eq_ignore_ascii_case("true")),
             namer: None,
             google_tokens: None,
             // gRPC servers punish more frequent PINGs by default.
-            keepalive: Keepalive { interval: Duration::from_secs(300), timeout: Duration::from_secs(20) },
+            keepalive: Keepalive {
+                interval: Duration::from_secs(300),
+                timeout: Duration::from_secs(20),
+            },
         }
     }
 
@@ -133,7 +137,8 @@ impl XdsClient for AdsClient {
     }
 
     fn watch_many_routes(&self, names: &[&str]) -> Vec<Watch<RouteConfiguration>> {
-        self.0.in_one_request(|| names.iter().map(|name| self.watch_routes(name)).collect())
+        self.0
+            .in_one_request(|| names.iter().map(|name| self.watch_routes(name)).collect())
     }
 
     fn node_id(&self) -> Option<String> {
@@ -141,13 +146,19 @@ impl XdsClient for AdsClient {
     }
 
     fn source_of(&self, name: &str) -> Option<String> {
-        self.0.read(|machine| machine.current_server(name).map(|uri| format!("control plane {uri}")))
+        self.0.read(|machine| {
+            machine
+                .current_server(name)
+                .map(|uri| format!("control plane {uri}"))
+        })
     }
 }
 
 impl fmt::Debug for AdsClient {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("AdsClient").field("node", &self.0.options.bootstrap.node_id()).finish_non_exhaustive()
+        f.debug_struct("AdsClient")
+            .field("node", &self.0.options.bootstrap.node_id())
+            .finish_non_exhaustive()
     }
 }
 
@@ -177,7 +188,10 @@ impl AdsClientBuilder {
     }
 
     /// Names each socket's Listener from its bound address, in place of the bootstrap's template.
-    pub fn listener_name(mut self, name: impl Fn(SocketAddr) -> String + Send + Sync + 'static) -> Self {
+    pub fn listener_name(
+        mut self,
+        name: impl Fn(SocketAddr) -> String + Send + Sync + 'static,
+    ) -> Self {
         self.namer = Some(Box::new(name));
         self
     }
@@ -190,7 +204,10 @@ impl AdsClientBuilder {
     pub fn keepalive(mut self, interval: Duration, timeout: Duration) -> Self {
         // hyper adds them to the time, which must not overflow.
         let longest = Duration::from_secs(365 * 24 * 3600);
-        self.keepalive = Keepalive { interval: interval.min(longest), timeout: timeout.min(longest) };
+        self.keepalive = Keepalive {
+            interval: interval.min(longest),
+            timeout: timeout.min(longest),
+        };
         self
     }
 
@@ -199,7 +216,9 @@ impl AdsClientBuilder {
     #[cfg(feature = "google-default")]
     pub fn google_token_source<F>(mut self, token: impl Fn() -> F + Send + Sync + 'static) -> Self
     where
-        F: Future<Output = Result<String, Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
+        F: Future<Output = Result<String, Box<dyn std::error::Error + Send + Sync>>>
+            + Send
+            + 'static,
     {
         self.google_tokens = Some(Arc::new(move || Box::pin(token())));
         self
@@ -208,7 +227,10 @@ impl AdsClientBuilder {
     /// Builds it, without connecting. Fails if it needs TLS and there is no cryptography provider.
     pub fn build(self) -> Result<AdsClient, Error> {
         if self.keepalive.interval.is_zero() || self.keepalive.timeout.is_zero() {
-            return Err(Error::new(ErrorKind::Usage, "the keepalive interval and timeout must be above zero"));
+            return Err(Error::new(
+                ErrorKind::Usage,
+                "the keepalive interval and timeout must be above zero",
+            ));
         }
         Shared::new(self).map(|shared| AdsClient(Arc::new(shared)))
     }
@@ -216,6 +238,8 @@ impl AdsClientBuilder {
 
 impl fmt::Debug for AdsClientBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("AdsClientBuilder").field("validator", &self.validator).finish_non_exhaustive()
+        f.debug_struct("AdsClientBuilder")
+            .field("validator", &self.validator)
+            .finish_non_exhaustive()
     }
 }

@@ -12,17 +12,41 @@ pub(super) const GENERATOR_ADVICE: &str = "it sent a sidecar's Listeners (virtua
 
 /// `uri` is always the control plane's, and `name` a resource's.
 pub(super) enum Notice {
-    StreamEnded { uri: String, cause: String },
-    StreamsKeepEnding { uri: String, cause: String },
+    StreamEnded {
+        uri: String,
+        cause: String,
+    },
+    StreamsKeepEnding {
+        uri: String,
+        cause: String,
+    },
     Unreachable(Error),
     NodeRefused(Error),
-    Reachable { uri: String },
-    FallingBack { uri: String },
-    TakenForSidecar { uri: String },
-    Rejected { uri: String, version: String, reason: String },
-    ErrorReported { name: String, error: Error },
-    DeletionIgnored { uri: String, name: String },
-    DeletedHasReturned { name: String },
+    Reachable {
+        uri: String,
+    },
+    FallingBack {
+        uri: String,
+    },
+    TakenForSidecar {
+        uri: String,
+    },
+    Rejected {
+        uri: String,
+        version: String,
+        reason: String,
+    },
+    ErrorReported {
+        name: String,
+        error: Error,
+    },
+    DeletionIgnored {
+        uri: String,
+        name: String,
+    },
+    DeletedHasReturned {
+        name: String,
+    },
 }
 
 impl Notice {
@@ -32,17 +56,30 @@ impl Notice {
                 throttled!(log, info, control_plane = ?uri, %cause, "the ADS stream ended; reopening it");
             }
             Self::StreamsKeepEnding { uri, cause } => {
-                let advice = "two xDS clients behind one Istio agent evict each other; use one for each pod";
+                let advice =
+                    "two xDS clients behind one Istio agent evict each other; use one for each pod";
                 tracing::warn!(control_plane = ?uri, %cause, advice, "ADS streams keep ending soon after they open");
             }
-            Self::Unreachable(error) => throttled!(log, warn, %error, "the control plane is unreachable"),
-            Self::NodeRefused(error) => throttled!(log, warn, %error, "the control plane refuses this node"),
-            Self::Reachable { uri } => tracing::info!(control_plane = ?uri, "the control plane is reachable again"),
-            Self::FallingBack { uri } => tracing::warn!(control_plane = ?uri, "falling back to the next control plane"),
+            Self::Unreachable(error) => {
+                throttled!(log, warn, %error, "the control plane is unreachable")
+            }
+            Self::NodeRefused(error) => {
+                throttled!(log, warn, %error, "the control plane refuses this node")
+            }
+            Self::Reachable { uri } => {
+                tracing::info!(control_plane = ?uri, "the control plane is reachable again")
+            }
+            Self::FallingBack { uri } => {
+                tracing::warn!(control_plane = ?uri, "falling back to the next control plane")
+            }
             Self::TakenForSidecar { uri } => {
                 tracing::warn!(control_plane = ?uri, advice = GENERATOR_ADVICE, "the control plane has no Listener for gRPC");
             }
-            Self::Rejected { uri, version, reason } => {
+            Self::Rejected {
+                uri,
+                version,
+                reason,
+            } => {
                 throttled!(log, warn, control_plane = ?uri, %version, %reason, "rejected an update from the control plane");
             }
             Self::ErrorReported { name, error } => {
@@ -52,7 +89,12 @@ impl Notice {
                 throttled!(log, warn, ?name, control_plane = ?uri, "ignoring the deletion of a resource");
             }
             Self::DeletedHasReturned { name } => {
-                throttled!(log, info, ?name, "a resource whose deletion was ignored has returned");
+                throttled!(
+                    log,
+                    info,
+                    ?name,
+                    "a resource whose deletion was ignored has returned"
+                );
             }
         }
     }

@@ -54,10 +54,15 @@ impl Response {
         let mut has_sidecar_listener = false;
         let mut record = |name: String, outcome: &dyn Fn(Known) -> Outcome| {
             has_sidecar_listener |= name == SIDECAR_LISTENER;
-            let Some(known) = lookup(&type_url, &name) else { return };
+            let Some(known) = lookup(&type_url, &name) else {
+                return;
+            };
             let name = known.name.clone();
             let outcome = match outcomes.contains_key(&name) {
-                true => Outcome::Invalid(Error::new(ErrorKind::InvalidResource, "it is in the response twice"), None),
+                true => Outcome::Invalid(
+                    Error::new(ErrorKind::InvalidResource, "it is in the response twice"),
+                    None,
+                ),
                 false => outcome(known),
             };
             outcomes.insert(name, outcome);
@@ -66,34 +71,62 @@ impl Response {
         for (index, (its_type, encoding)) in resources.into_iter().enumerate() {
             // A slice saves a copy, but keeps the whole buffer alive for as long as the resource is cached.
             let fills_buffer = encoding.len() >= MIN_SLICE_BYTES.max(bytes.len() / 2);
-            let encoding = if fills_buffer { bytes.slice_ref(encoding) } else { Bytes::copy_from_slice(encoding) };
+            let encoding = if fills_buffer {
+                bytes.slice_ref(encoding)
+            } else {
+                Bytes::copy_from_slice(encoding)
+            };
             match Resource::from_shared_any(its_type.into(), encoding) {
                 Ok(resource) if pb::type_name(resource.type_url()) == pb::type_name(&type_url) => {
-                    record(canonical_name(resource.name()), &|known| judge(&resource, &version, known, validator));
+                    record(canonical_name(resource.name()), &|known| {
+                        judge(&resource, &version, known, validator)
+                    });
                 }
-                Ok(other) => nameless.push(format!("resources[{index}]: its type is {:?}", other.type_url())),
+                Ok(other) => nameless.push(format!(
+                    "resources[{index}]: its type is {:?}",
+                    other.type_url()
+                )),
                 Err(error) => nameless.push(format!("resources[{index}]: {error}")),
             }
         }
         for (index, entry) in message.resource_errors.into_iter().enumerate() {
-            let (name, status) = (entry.resource_name.unwrap_or_default().name, entry.error_detail.unwrap_or_default());
+            let (name, status) = (
+                entry.resource_name.unwrap_or_default().name,
+                entry.error_detail.unwrap_or_default(),
+            );
             if name.is_empty() || status.code == 0 {
-                nameless.push(format!("resource_errors[{index}]: it needs a name and a status other than OK"));
+                nameless.push(format!(
+                    "resource_errors[{index}]: it needs a name and a status other than OK"
+                ));
             } else {
-                record(canonical_name(&name), &|_| Outcome::Reported(status.code.into(), status.message.clone()));
+                record(canonical_name(&name), &|_| {
+                    Outcome::Reported(status.code.into(), status.message.clone())
+                });
             }
         }
         let is_for_sidecar = has_sidecar_listener && outcomes.is_empty();
-        Ok(Self { type_url, version, nonce: message.nonce, outcomes, nameless, is_for_sidecar })
+        Ok(Self {
+            type_url,
+            version,
+            nonce: message.nonce,
+            outcomes,
+            nameless,
+            is_for_sidecar,
+        })
     }
 
     /// The text of the NACK, or `None` for an ACK.
     pub(super) fn nack(&self) -> Option<String> {
-        let named = self.outcomes.iter().filter_map(|(name, outcome)| match outcome {
-            Outcome::Invalid(error, _) => Some(format!("{name:?}: {error}")),
-            _ => None,
-        });
-        let mut faults = named.chain(self.nameless.iter().cloned()).map(|fault| text::one_line(&fault));
+        let named = self
+            .outcomes
+            .iter()
+            .filter_map(|(name, outcome)| match outcome {
+                Outcome::Invalid(error, _) => Some(format!("{name:?}: {error}")),
+                _ => None,
+            });
+        let mut faults = named
+            .chain(self.nameless.iter().cloned())
+            .map(|fault| text::one_line(&fault));
         let mut nack = faults.next()?;
         while let Some(fault) = faults.next() {
             if nack.len() > MAX_NACK_BYTES {
@@ -106,25 +139,49 @@ impl Response {
 }
 
 fn judge(resource: &Resource, version: &str, known: Known, validator: &Validator) -> Outcome {
-    let stands = |rejected: &Rejected| rejected.judged.elapsed() < REJECTION_LIFETIME && rejected.resource == *resource;
+    let stands = |rejected: &Rejected| {
+        rejected.judged.elapsed() < REJECTION_LIFETIME && rejected.resource == *resource
+    };
     if let Some(rejected) = known.rejected.filter(stands) {
         return Outcome::Invalid(rejected.error.clone(), Some(rejected));
     }
     let verdict = value_of(resource, known.cached, validator);
     let resource = resource.clone();
     match verdict {
-        Ok(value) => Outcome::Valid(Cached { resource, value, version: version.into(), received: SystemTime::now() }),
-        Err(error) => Outcome::Invalid(error.clone(), Some(Rejected { resource, error, judged: Instant::now() })),
+        Ok(value) => Outcome::Valid(Cached {
+            resource,
+            value,
+            version: version.into(),
+            received: SystemTime::now(),
+        }),
+        Err(error) => Outcome::Invalid(
+            error.clone(),
+            Some(Rejected {
+                resource,
+                error,
+                judged: Instant::now(),
+            }),
+        ),
     }
 }
 
 /// An unchanged resource keeps its old value, so that listeners see at a glance that it is the same.
-fn value_of(resource: &Resource, cached: Option<Cached>, validator: &Validator) -> Result<Value, Error> {
-    if let Some(cached) = cached.as_ref().filter(|cached| cached.resource.bytes() == resource.bytes()) {
+fn value_of(
+    resource: &Resource,
+    cached: Option<Cached>,
+    validator: &Validator,
+) -> Result<Value, Error> {
+    if let Some(cached) = cached
+        .as_ref()
+        .filter(|cached| cached.resource.bytes() == resource.bytes())
+    {
         return Ok(cached.value.clone());
     }
     let earlier = match &cached {
-        Some(Cached { value: Value::Listener(earlier), .. }) => Some(earlier),
+        Some(Cached {
+            value: Value::Listener(earlier),
+            ..
+        }) => Some(earlier),
         _ => None,
     };
     let value = match pb::type_name(resource.type_url()) {
@@ -133,5 +190,8 @@ fn value_of(resource: &Resource, cached: Option<Cached>, validator: &Validator) 
         _ => validator.other(resource).map(|()| Value::Other)?,
     };
     // Maps have no order, so different bytes can still mean the same.
-    Ok(cached.map(|cached| cached.value).filter(|old| *old == value).unwrap_or(value))
+    Ok(cached
+        .map(|cached| cached.value)
+        .filter(|old| *old == value)
+        .unwrap_or(value))
 }

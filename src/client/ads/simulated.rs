@@ -32,20 +32,36 @@ pub(crate) fn server(uri: &str, features: &[&str]) -> Json {
 
 impl Simulated {
     pub(crate) fn new(bootstrap: &Json, keep_deleted: bool) -> Self {
-        let machine = Machine::new(&Bootstrap::from_json(&bootstrap.to_string()).unwrap(), keep_deleted);
-        Self { machine, now: Instant::now(), validator: Validator::default(), responses: 0 }
+        let machine = Machine::new(
+            &Bootstrap::from_json(&bootstrap.to_string()).unwrap(),
+            keep_deleted,
+        );
+        Self {
+            machine,
+            now: Instant::now(),
+            validator: Validator::default(),
+            responses: 0,
+        }
     }
 
     pub(crate) fn watch_listener(&mut self, name: &str) -> Watched<Listener> {
-        self.watch(
-            Resource::LISTENER,
-            name,
-            |value| if let Value::Listener(it) = value { Some(it.clone()) } else { None },
-        )
+        self.watch(Resource::LISTENER, name, |value| {
+            if let Value::Listener(it) = value {
+                Some(it.clone())
+            } else {
+                None
+            }
+        })
     }
 
     pub(crate) fn watch_routes(&mut self, name: &str) -> Watched<RouteConfiguration> {
-        self.watch(Resource::ROUTES, name, |value| if let Value::Routes(it) = value { Some(it.clone()) } else { None })
+        self.watch(Resource::ROUTES, name, |value| {
+            if let Value::Routes(it) = value {
+                Some(it.clone())
+            } else {
+                None
+            }
+        })
     }
 
     fn watch<T: Send + Sync + 'static>(
@@ -56,8 +72,15 @@ impl Simulated {
     ) -> Watched<T> {
         let sender = WatchSender::new();
         let watch = sender.subscribe();
-        let sink: super::cache::Sink = Box::new(move |state| sender.set(state.map(|cached| pick(&cached.value))));
-        Watched { watch, id: self.machine.handle_watch(type_url, name, sink, self.now).unwrap() }
+        let sink: super::cache::Sink =
+            Box::new(move |state| sender.set(state.map(|cached| pick(&cached.value))));
+        Watched {
+            watch,
+            id: self
+                .machine
+                .handle_watch(type_url, name, sink, self.now)
+                .unwrap(),
+        }
     }
 
     pub(crate) fn unwatch<T>(&mut self, watched: Watched<T>) {
@@ -76,7 +99,11 @@ impl Simulated {
 
     /// The links that the client wants a stream on.
     pub(crate) fn links(&self) -> Vec<usize> {
-        self.machine.sessions().flatten().map(|session| session.link).collect()
+        self.machine
+            .sessions()
+            .flatten()
+            .map(|session| session.link)
+            .collect()
     }
 
     pub(super) fn session(&self, link: usize) -> Session {
@@ -89,43 +116,70 @@ impl Simulated {
 
     /// Gives the wait until the next attempt.
     pub(crate) fn disconnect(&mut self, link: usize) -> Duration {
-        self.machine.handle_disconnected(self.session(link), &Ending::Lost("reset".into()), self.now).unwrap()
+        self.machine
+            .handle_disconnected(self.session(link), &Ending::Lost("reset".into()), self.now)
+            .unwrap()
             - self.now
     }
 
     /// Gives up on a response, and gives the wait until the next attempt.
     pub(super) fn refuse(&mut self, link: usize) -> Duration {
         let ending = Ending::Refused("it is too large".into());
-        self.machine.handle_disconnected(self.session(link), &ending, self.now).unwrap() - self.now
+        self.machine
+            .handle_disconnected(self.session(link), &ending, self.now)
+            .unwrap()
+            - self.now
     }
 
     pub(crate) fn requests(&mut self, link: usize) -> Vec<DiscoveryRequest> {
-        std::iter::from_fn(|| self.machine.poll_request(self.session(link), self.now).ok()).collect()
+        std::iter::from_fn(|| self.machine.poll_request(self.session(link), self.now).ok())
+            .collect()
     }
 
     /// Versions and nonces count the responses, as `v1` and `n1`.
     pub(crate) fn respond(&mut self, link: usize, type_url: &str, resources: &[Resource]) {
         let resources = resources.iter().map(Resource::to_any).collect();
-        self.send(link, DiscoveryResponse { type_url: type_url.into(), resources, ..Default::default() });
+        self.send(
+            link,
+            DiscoveryResponse {
+                type_url: type_url.into(),
+                resources,
+                ..Default::default()
+            },
+        );
     }
 
     pub(super) fn report(&mut self, link: usize, type_url: &str, name: &str, code: tonic::Code) {
         let error = pb::discovery::ResourceError {
-            resource_name: Some(pb::discovery::ResourceName { name: name.into(), ..Default::default() }),
-            error_detail: Some(pb::Status { code: code as i32, ..Default::default() }),
+            resource_name: Some(pb::discovery::ResourceName {
+                name: name.into(),
+                ..Default::default()
+            }),
+            error_detail: Some(pb::Status {
+                code: code as i32,
+                ..Default::default()
+            }),
         };
         self.send(
             link,
-            DiscoveryResponse { type_url: type_url.into(), resource_errors: vec![error], ..Default::default() },
+            DiscoveryResponse {
+                type_url: type_url.into(),
+                resource_errors: vec![error],
+                ..Default::default()
+            },
         );
     }
 
     fn send(&mut self, link: usize, mut response: DiscoveryResponse) {
         self.responses += 1;
-        (response.version_info, response.nonce) = (format!("v{}", self.responses), format!("n{}", self.responses));
+        (response.version_info, response.nonce) = (
+            format!("v{}", self.responses),
+            format!("n{}", self.responses),
+        );
         let session = self.session(link);
         let lookup = |type_url: &str, name: &str| self.machine.lookup(session, type_url, name);
-        let response = Response::validate(&response.encode_to_vec().into(), &self.validator, lookup).unwrap();
+        let response =
+            Response::validate(&response.encode_to_vec().into(), &self.validator, lookup).unwrap();
         self.machine.handle_response(session, response, self.now);
     }
 

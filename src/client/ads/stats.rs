@@ -53,31 +53,65 @@ impl ClientStats {
             stats.connected |= link.counts.connected;
             stats.failures += link.counts.failures;
             for (type_url, (valid, invalid)) in &link.counts.updates {
-                *stats.valid_updates.entry(pb::type_name(type_url).into()).or_default() += valid;
-                *stats.invalid_updates.entry(pb::type_name(type_url).into()).or_default() += invalid;
+                *stats
+                    .valid_updates
+                    .entry(pb::type_name(type_url).into())
+                    .or_default() += valid;
+                *stats
+                    .invalid_updates
+                    .entry(pb::type_name(type_url).into())
+                    .or_default() += invalid;
             }
         }
         let mut counts = BTreeMap::<_, u64>::new();
         for (authority, type_url, _, entry) in machine.watched() {
-            *counts.entry((authority.unwrap_or("#old"), pb::type_name(type_url), cache_state(entry))).or_default() += 1;
+            *counts
+                .entry((
+                    authority.unwrap_or("#old"),
+                    pb::type_name(type_url),
+                    cache_state(entry),
+                ))
+                .or_default() += 1;
         }
-        let resources = counts.into_iter().map(|((authority, resource_type, cache_state), count)| ResourceCount {
-            authority: authority.into(),
-            resource_type: resource_type.into(),
-            cache_state,
-            count,
-        });
-        Self { control_planes, resources: resources.collect() }
+        let resources =
+            counts
+                .into_iter()
+                .map(
+                    |((authority, resource_type, cache_state), count)| ResourceCount {
+                        authority: authority.into(),
+                        resource_type: resource_type.into(),
+                        cache_state,
+                        count,
+                    },
+                );
+        Self {
+            control_planes,
+            resources: resources.collect(),
+        }
     }
 }
 
 fn cache_state(entry: &Entry) -> String {
     let state = match entry.fault.as_ref().map(|fault| fault.kind) {
-        None => return if entry.cached.is_some() { "acked" } else { "requested" }.into(),
+        None => {
+            return if entry.cached.is_some() {
+                "acked"
+            } else {
+                "requested"
+            }
+            .into();
+        }
         Some(FaultKind::Timeout) => "timeout",
         Some(FaultKind::Nacked) => "nacked",
         Some(FaultKind::DoesNotExist) => "does_not_exist",
         Some(FaultKind::ReceivedError) => "received_error",
     };
-    format!("{state}{}", if entry.cached.is_some() { "_but_cached" } else { "" })
+    format!(
+        "{state}{}",
+        if entry.cached.is_some() {
+            "_but_cached"
+        } else {
+            ""
+        }
+    )
 }

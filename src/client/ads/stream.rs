@@ -13,7 +13,8 @@ use super::link::Ending;
 use crate::limits::Budget;
 use crate::resource::pb::discovery::DiscoveryRequest;
 
-const METHOD: &str = "/envoy.service.discovery.v3.AggregatedDiscoveryService/StreamAggregatedResources";
+const METHOD: &str =
+    "/envoy.service.discovery.v3.AggregatedDiscoveryService/StreamAggregatedResources";
 
 pub(super) struct Channel {
     pub(super) sender: http2::SendRequest<tonic::body::Body>,
@@ -29,17 +30,36 @@ impl Channel {
         requests: impl Stream<Item = DiscoveryRequest> + Send + 'static,
         size: Budget,
     ) -> Result<Responses, Ending> {
-        let Self { mut sender, origin, authorization, task } = self;
+        let Self {
+            mut sender,
+            origin,
+            authorization,
+            task,
+        } = self;
         let service = tower::service_fn(move |mut request: http::Request<_>| {
             for value in &authorization {
-                request.headers_mut().append(http::header::AUTHORIZATION, value.clone());
+                request
+                    .headers_mut()
+                    .append(http::header::AUTHORIZATION, value.clone());
             }
             sender.send_request(request)
         });
-        let mut grpc = tonic::client::Grpc::with_origin(service, origin).max_decoding_message_size(size.max());
-        let call = grpc.streaming(tonic::Request::new(requests), PathAndQuery::from_static(METHOD), RawResponses);
-        let stream = call.await.map_err(|status| describe(&status, size))?.into_inner();
-        Ok(Responses { stream, size, _task: task })
+        let mut grpc =
+            tonic::client::Grpc::with_origin(service, origin).max_decoding_message_size(size.max());
+        let call = grpc.streaming(
+            tonic::Request::new(requests),
+            PathAndQuery::from_static(METHOD),
+            RawResponses,
+        );
+        let stream = call
+            .await
+            .map_err(|status| describe(&status, size))?
+            .into_inner();
+        Ok(Responses {
+            stream,
+            size,
+            _task: task,
+        })
     }
 }
 
@@ -52,7 +72,11 @@ pub(super) struct Responses {
 impl Responses {
     /// The next encoded response, or why there will be none.
     pub(super) async fn next(&mut self) -> Result<Bytes, Ending> {
-        let message = self.stream.message().await.map_err(|status| describe(&status, self.size))?;
+        let message = self
+            .stream
+            .message()
+            .await
+            .map_err(|status| describe(&status, self.size))?;
         message.ok_or_else(|| Ending::Lost("it ended the stream with OK".into()))
     }
 }
@@ -64,9 +88,15 @@ fn describe(status: &Status, size: Budget) -> Ending {
             Ending::Refused(format!("it sent {}", size.exceeded()))
         }
         code @ (Code::InvalidArgument | Code::PermissionDenied | Code::Unauthenticated) => {
-            Ending::Unwelcome(format!("the stream ended with {code:?}: {}", status.message()))
+            Ending::Unwelcome(format!(
+                "the stream ended with {code:?}: {}",
+                status.message()
+            ))
         }
-        code => Ending::Lost(format!("the stream ended with {code:?}: {}", status.message())),
+        code => Ending::Lost(format!(
+            "the stream ended with {code:?}: {}",
+            status.message()
+        )),
     }
 }
 

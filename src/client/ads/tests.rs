@@ -25,10 +25,19 @@ fn open(client: &mut Simulated, link: usize) -> Vec<String> {
 /// Each request as "names version nonce", with "!" after a NACK.
 fn sent(client: &mut Simulated, link: usize) -> Vec<String> {
     let describe = |request: pb::discovery::DiscoveryRequest| {
-        let mark = if request.error_detail.is_some() { "!" } else { "" };
-        format!("{} {} {}{mark}", request.resource_names.join(","), request.version_info, request.response_nonce)
-            .trim_end()
-            .into()
+        let mark = if request.error_detail.is_some() {
+            "!"
+        } else {
+            ""
+        };
+        format!(
+            "{} {} {}{mark}",
+            request.resource_names.join(","),
+            request.version_info,
+            request.response_nonce
+        )
+        .trim_end()
+        .into()
     };
     client.requests(link).into_iter().map(describe).collect()
 }
@@ -44,8 +53,14 @@ fn valid(name: &str) -> Resource {
 fn state<T: Clone>(watched: &Watched<T>) -> String {
     match watched.watch.state() {
         WatchState::Pending => "pending".into(),
-        WatchState::Ready { ambient_error: None, .. } => "ready".into(),
-        WatchState::Ready { ambient_error: Some(error), .. } => format!("kept {:?}", error.kind()),
+        WatchState::Ready {
+            ambient_error: None,
+            ..
+        } => "ready".into(),
+        WatchState::Ready {
+            ambient_error: Some(error),
+            ..
+        } => format!("kept {:?}", error.kind()),
         WatchState::Failed(error) => format!("failed {:?}", error.kind()),
     }
 }
@@ -95,11 +110,18 @@ fn watch_that_returns_before_the_control_plane_was_told_keeps_the_resource() {
 
 #[test]
 fn error_table_of_a88() {
-    let routes = |pattern| Resource::from(RoutesSpec::new("x").host("*", [RouteSpec::regex(pattern)]));
+    let routes =
+        |pattern| Resource::from(RoutesSpec::new("x").host("*", [RouteSpec::regex(pattern)]));
     type Event<'a> = &'a dyn Fn(&mut Simulated);
     // Whether the resource is dropped: by default, when deletions are ignored, and on data errors.
     let rows: [(Event<'_>, bool, ErrorKind, &str, [bool; 3]); 8] = [
-        (&|c| _ = (c.disconnect(0), c.disconnect(0)), true, ErrorKind::Unavailable, "acked", [false, false, false]),
+        (
+            &|c| _ = (c.disconnect(0), c.disconnect(0)),
+            true,
+            ErrorKind::Unavailable,
+            "acked",
+            [false, false, false],
+        ),
         (
             &|c| c.respond(0, LDS, &[invalid("x").into()]),
             true,
@@ -107,9 +129,27 @@ fn error_table_of_a88() {
             "nacked",
             [false, false, true],
         ),
-        (&|c| c.respond(0, RDS, &[routes("(")]), false, ErrorKind::InvalidResource, "nacked", [false, false, true]),
-        (&|c| c.respond(0, LDS, &[]), true, ErrorKind::NotFound, "does_not_exist", [true, false, true]),
-        (&|c| c.report(0, LDS, "x", Code::NotFound), true, ErrorKind::NotFound, "received_error", [true, false, true]),
+        (
+            &|c| c.respond(0, RDS, &[routes("(")]),
+            false,
+            ErrorKind::InvalidResource,
+            "nacked",
+            [false, false, true],
+        ),
+        (
+            &|c| c.respond(0, LDS, &[]),
+            true,
+            ErrorKind::NotFound,
+            "does_not_exist",
+            [true, false, true],
+        ),
+        (
+            &|c| c.report(0, LDS, "x", Code::NotFound),
+            true,
+            ErrorKind::NotFound,
+            "received_error",
+            [true, false, true],
+        ),
         (
             &|c| c.report(0, LDS, "x", Code::PermissionDenied),
             true,
@@ -136,13 +176,24 @@ fn error_table_of_a88() {
         (&[], false, 0),
         (&["ignore_resource_deletion"], false, 1),
         (&[], true, 1),
-        (&["ignore_resource_deletion", "fail_on_data_errors"], true, 2),
+        (
+            &["ignore_resource_deletion", "fail_on_data_errors"],
+            true,
+            2,
+        ),
     ];
     for (event, is_listener, kind, cache_state, drops) in rows {
         for (features, switch, column) in columns {
-            let client = &mut Simulated::new(&json!({"xds_servers": [server("a", features)]}), switch);
+            let client =
+                &mut Simulated::new(&json!({"xds_servers": [server("a", features)]}), switch);
             let watches = (client.watch_listener("x"), client.watch_routes("x"));
-            let current = || if is_listener { state(&watches.0) } else { state(&watches.1) };
+            let current = || {
+                if is_listener {
+                    state(&watches.0)
+                } else {
+                    state(&watches.1)
+                }
+            };
             let supply = |client: &mut Simulated| {
                 open(client, 0);
                 client.respond(0, LDS, &[valid("x")]);
@@ -155,9 +206,18 @@ fn error_table_of_a88() {
                 format!("{} {kind:?}", if drops[column] { "failed" } else { "kept" }),
                 "{features:?}"
             );
-            let label =
-                format!("{cache_state}{}", if drops[column] || cache_state == "acked" { "" } else { "_but_cached" });
-            assert_eq!(ClientStats::of(&client.machine).resources[usize::from(!is_listener)].cache_state, label);
+            let label = format!(
+                "{cache_state}{}",
+                if drops[column] || cache_state == "acked" {
+                    ""
+                } else {
+                    "_but_cached"
+                }
+            );
+            assert_eq!(
+                ClientStats::of(&client.machine).resources[usize::from(!is_listener)].cache_state,
+                label
+            );
             supply(client);
             assert_eq!(current(), "ready");
         }
@@ -167,19 +227,30 @@ fn error_table_of_a88() {
 #[test]
 fn absence_deletes_only_a_cached_listener_and_only_if_every_name_was_read() {
     let client = &mut client(&[]);
-    let (cached, never, routes) = (client.watch_listener("a"), client.watch_listener("b"), client.watch_routes("r"));
+    let (cached, never, routes) = (
+        client.watch_listener("a"),
+        client.watch_listener("b"),
+        client.watch_routes("r"),
+    );
     open(client, 0);
     client.respond(0, LDS, &[valid("a")]);
     client.respond(0, RDS, &[RoutesSpec::new("r").into()]);
     client.respond(0, RDS, &[]);
     sent(client, 0);
-    for unreadable in [Resource::new(LDS, "", b"\x0a\x7fshort".into()), valid(""), RoutesSpec::new("a").into()] {
+    for unreadable in [
+        Resource::new(LDS, "", b"\x0a\x7fshort".into()),
+        valid(""),
+        RoutesSpec::new("a").into(),
+    ] {
         client.respond(0, LDS, &[unreadable]);
         assert!(sent(client, 0)[0].ends_with('!'));
     }
     client.report(0, LDS, "a", Code::Ok);
     assert!(sent(client, 0)[0].ends_with('!'));
-    assert_eq!([state(&cached), state(&never), state(&routes)], ["ready", "pending", "ready"]);
+    assert_eq!(
+        [state(&cached), state(&never), state(&routes)],
+        ["ready", "pending", "ready"]
+    );
     client.respond(0, LDS, &[valid("a"), valid("a")]);
     assert_eq!(state(&cached), "kept InvalidResource");
 }
@@ -189,17 +260,33 @@ fn wrapper_is_unwrapped_and_its_name_wins() {
     let client = &mut client(&[]);
     let watched = client.watch_listener("outer");
     open(client, 0);
-    let wrapper =
-        pb::discovery::Resource { name: "outer".into(), resource: Some(valid("inner").to_any()), ..Default::default() };
-    client.respond(0, LDS, &[Resource::new(pb::type_url(pb::WRAPPER), "", wrapper.encode_to_vec())]);
+    let wrapper = pb::discovery::Resource {
+        name: "outer".into(),
+        resource: Some(valid("inner").to_any()),
+        ..Default::default()
+    };
+    client.respond(
+        0,
+        LDS,
+        &[Resource::new(
+            pb::type_url(pb::WRAPPER),
+            "",
+            wrapper.encode_to_vec(),
+        )],
+    );
     assert_eq!(state(&watched), "ready");
 }
 
 #[test]
 fn timer_runs_only_from_the_request_on_a_live_stream() {
-    for (features, seconds, outcome) in
-        [(&[][..], 15.0, "failed NotFound"), (&["resource_timer_is_transient_error"], 30.0, "failed Unavailable")]
-    {
+    for (features, seconds, outcome) in [
+        (&[][..], 15.0, "failed NotFound"),
+        (
+            &["resource_timer_is_transient_error"],
+            30.0,
+            "failed Unavailable",
+        ),
+    ] {
         let client = &mut client(features);
         let (watched, _answered) = (client.watch_listener("a"), client.watch_listener("b"));
         client.advance(100.0);
@@ -236,17 +323,29 @@ fn streams_back_off_whether_they_fail_or_answer_and_hang_up() {
     let client = &mut client(&[]);
     let _watched = client.watch_listener("a");
     for attempt in 0..20 {
-        let (expected, waited) = (1.6f64.powi(attempt).min(120.0), client.disconnect(0).as_secs_f64());
-        assert!((0.79 * expected..=(1.21 * expected).min(120.0)).contains(&waited), "{attempt}: {waited}");
+        let (expected, waited) = (
+            1.6f64.powi(attempt).min(120.0),
+            client.disconnect(0).as_secs_f64(),
+        );
+        assert!(
+            (0.79 * expected..=(1.21 * expected).min(120.0)).contains(&waited),
+            "{attempt}: {waited}"
+        );
     }
-    assert_eq!(ClientStats::of(&client.machine).control_planes["a"].failures, 1);
+    assert_eq!(
+        ClientStats::of(&client.machine).control_planes["a"].failures,
+        1
+    );
     let mut answer_and_hang_up = |lifetime| {
         open(client, 0);
         client.respond(0, LDS, &[]);
         client.advance(lifetime);
         client.disconnect(0).as_millis()
     };
-    assert_eq!([0.0; 9].map(&mut answer_and_hang_up), [50, 100, 200, 400, 800, 1600, 3200, 5000, 5000]);
+    assert_eq!(
+        [0.0; 9].map(&mut answer_and_hang_up),
+        [50, 100, 200, 400, 800, 1600, 3200, 5000, 5000]
+    );
     assert_eq!(answer_and_hang_up(11.0), 50);
     assert!(client.disconnect(0).as_millis() <= 1200);
 }
@@ -272,43 +371,70 @@ fn repeated_nack_is_paced_but_a_fix_is_acked_at_once() {
 
 #[test]
 fn fallback_needs_an_outage_and_a_missing_resource_and_ends_when_the_primary_answers() {
-    let client = &mut Simulated::new(&json!({"xds_servers": [server("a", &[]), server("b", &[])]}), false);
+    let client = &mut Simulated::new(
+        &json!({"xds_servers": [server("a", &[]), server("b", &[])]}),
+        false,
+    );
     let first = client.watch_listener("x");
     open(client, 0);
     client.respond(0, LDS, &[valid("x")]);
     client.disconnect(0);
     client.disconnect(0);
-    assert_eq!((client.links(), state(&first)), (vec![0], "kept Unavailable".into()));
+    assert_eq!(
+        (client.links(), state(&first)),
+        (vec![0], "kept Unavailable".into())
+    );
 
     let second = client.watch_listener("y");
-    assert_eq!((client.links(), state(&first), state(&second)), (vec![0, 1], "ready".into(), "pending".into()));
+    assert_eq!(
+        (client.links(), state(&first), state(&second)),
+        (vec![0, 1], "ready".into(), "pending".into())
+    );
     assert_eq!(open(client, 1), ["x,y"]);
     client.respond(1, LDS, &[valid("x"), valid("y")]);
     // What is cached is no longer the primary's version, so it must send everything again.
     assert_eq!(open(client, 0), ["x,y"]);
     let late = client.session(1);
     client.respond(0, LDS, &[valid("x")]);
-    assert_eq!((client.links(), state(&second)), (vec![0], "failed NotFound".into()));
+    assert_eq!(
+        (client.links(), state(&second)),
+        (vec![0], "failed NotFound".into())
+    );
     assert!(client.machine.poll_request(late, client.now).is_err());
 }
 
 #[test]
 fn authorities_share_equal_servers_and_names_are_canonical() {
-    let authorities =
-        json!({"same": {}, "own": {"xds_servers": [server("b", &[])]}, "unused": {"xds_servers": [server("c", &[])]}});
-    let client = &mut Simulated::new(&json!({"xds_servers": [server("a", &[])], "authorities": authorities}), false);
-    let watches = ["plain", "xdstp://same/t/x", "xdstp://own/t/x?b=0&a=1&b=2"].map(|name| client.watch_listener(name));
+    let authorities = json!({"same": {}, "own": {"xds_servers": [server("b", &[])]}, "unused": {"xds_servers": [server("c", &[])]}});
+    let client = &mut Simulated::new(
+        &json!({"xds_servers": [server("a", &[])], "authorities": authorities}),
+        false,
+    );
+    let watches = ["plain", "xdstp://same/t/x", "xdstp://own/t/x?b=0&a=1&b=2"]
+        .map(|name| client.watch_listener(name));
     assert_eq!(client.links(), [0, 1]);
     assert_eq!(
         (open(client, 0), open(client, 1)),
-        (vec!["plain,xdstp://same/t/x".into()], vec!["xdstp://own/t/x?a=1&b=2".into()])
+        (
+            vec!["plain,xdstp://same/t/x".into()],
+            vec!["xdstp://own/t/x?a=1&b=2".into()]
+        )
     );
     client.respond(1, LDS, &[valid("xdstp://own/t/x?b=2&a=1"), valid("plain")]);
     client.respond(0, LDS, &[valid("xdstp://same/t/x")]);
     assert_eq!(watches.each_ref().map(state), ["pending", "ready", "ready"]);
-    let labels: Vec<_> = ClientStats::of(&client.machine).resources.into_iter().map(|count| count.authority).collect();
+    let labels: Vec<_> = ClientStats::of(&client.machine)
+        .resources
+        .into_iter()
+        .map(|count| count.authority)
+        .collect();
     assert_eq!(labels, ["#old", "own", "same"]);
-    assert!(client.machine.handle_watch(LDS, "xdstp://unknown/t/x", Box::new(|_| ()), client.now).is_err());
+    assert!(
+        client
+            .machine
+            .handle_watch(LDS, "xdstp://unknown/t/x", Box::new(|_| ()), client.now)
+            .is_err()
+    );
 }
 
 #[test]
@@ -328,7 +454,9 @@ fn refused_responses_bring_a_growing_wait_though_good_ones_come_between() {
 #[test]
 fn changes_to_a_long_list_of_names_are_gathered() {
     let client = &mut client(&[]);
-    let mut watched: Vec<_> = (0..1000).map(|n| client.watch_routes(&n.to_string())).collect();
+    let mut watched: Vec<_> = (0..1000)
+        .map(|n| client.watch_routes(&n.to_string()))
+        .collect();
     open(client, 0);
     for watch in watched.drain(1..) {
         client.unwatch(watch);
@@ -355,6 +483,9 @@ fn repeated_nack_is_not_put_off_and_a_new_name_does_not_travel_only_in_one() {
     client.respond(0, LDS, &[invalid("a").into()]);
     let _b = client.watch_listener("b");
     let requests = client.requests(0);
-    let shapes: Vec<_> = requests.iter().map(|it| (it.resource_names.len(), it.error_detail.is_some())).collect();
+    let shapes: Vec<_> = requests
+        .iter()
+        .map(|it| (it.resource_names.len(), it.error_detail.is_some()))
+        .collect();
     assert_eq!(shapes, [(2, true), (2, false)]);
 }

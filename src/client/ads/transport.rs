@@ -66,17 +66,26 @@ struct Attempt {
 }
 
 impl Transport {
-    pub(super) fn new(server: &ServerConfig, validator: &Validator, options: &AdsClientBuilder) -> Result<Self, Error> {
+    pub(super) fn new(
+        server: &ServerConfig,
+        validator: &Validator,
+        options: &AdsClientBuilder,
+    ) -> Result<Self, Error> {
         let file_size = validator.budget(Limit::FileBytes);
         let tls = match &server.credentials {
             ChannelCredentials::Insecure => None,
             ChannelCredentials::Tls(files) => {
                 let crypto = validator.crypto()?;
-                let files = files.clone().map(|files| FileWatcher::new(files, crypto.clone(), file_size));
+                let files = files
+                    .clone()
+                    .map(|files| FileWatcher::new(files, crypto.clone(), file_size));
                 Some(Tls { files, crypto })
             }
             #[cfg(feature = "google-default")]
-            ChannelCredentials::GoogleDefault => Some(Tls { files: None, crypto: validator.crypto()? }),
+            ChannelCredentials::GoogleDefault => Some(Tls {
+                files: None,
+                crypto: validator.crypto()?,
+            }),
         };
         Ok(Self {
             target: server.target.clone(),
@@ -96,14 +105,28 @@ impl Transport {
         let tls = match &self.tls {
             Some(Tls { files, crypto }) => {
                 let reading = tls::client_config(files.as_ref(), crypto.clone());
-                Some(Arc::new(step("reading the files of channel_creds", deadline, reading).await?))
+                Some(Arc::new(
+                    step("reading the files of channel_creds", deadline, reading).await?,
+                ))
             }
             None => None,
         };
-        let mut routes = step("connecting", deadline, dial::routes(&self.target, &self.proxies)).await?;
+        let mut routes = step(
+            "connecting",
+            deadline,
+            dial::routes(&self.target, &self.proxies),
+        )
+        .await?;
         let first = skipped.checked_rem(routes.len()).unwrap_or(0);
         routes.rotate_left(first);
-        Attempt { tls, authorization, keepalive: self.keepalive, deadline }.race(routes).await
+        Attempt {
+            tls,
+            authorization,
+            keepalive: self.keepalive,
+            deadline,
+        }
+        .race(routes)
+        .await
     }
 }
 
@@ -136,14 +159,29 @@ impl Attempt {
         let mut io = step(route.stage(), self.deadline, route.connect()).await?;
         if let Some(config) = &self.tls {
             let (name, _) = route.names();
-            io = step("TLS handshake", self.deadline, secure(io, name, config.clone())).await?;
+            io = step(
+                "TLS handshake",
+                self.deadline,
+                secure(io, name, config.clone()),
+            )
+            .await?;
         }
-        step("HTTP/2 handshake", self.deadline, self.speak_http2(io, &route)).await
+        step(
+            "HTTP/2 handshake",
+            self.deadline,
+            self.speak_http2(io, &route),
+        )
+        .await
     }
 
     async fn speak_http2(self, io: Box<dyn Io>, route: &Route) -> Result<Channel, BoxError> {
         let (outcome, heard) = oneshot::channel();
-        let io = Greeting { io, header: Vec::new(), seen: 0, outcome: Some(outcome) };
+        let io = Greeting {
+            io,
+            header: Vec::new(),
+            seen: 0,
+            outcome: Some(outcome),
+        };
         let (sender, connection) = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .keep_alive_interval(self.keepalive.interval)
@@ -152,16 +190,35 @@ impl Attempt {
             .await?;
         let mut task = JoinSet::new();
         task.spawn(async move { _ = connection.await });
-        heard.await.unwrap_or_else(|_| Err("the connection was closed".into()))?;
+        heard
+            .await
+            .unwrap_or_else(|_| Err("the connection was closed".into()))?;
 
-        let scheme = if self.tls.is_some() { Scheme::HTTPS } else { Scheme::HTTP };
+        let scheme = if self.tls.is_some() {
+            Scheme::HTTPS
+        } else {
+            Scheme::HTTP
+        };
         let (_, authority) = route.names();
-        let origin = Uri::builder().scheme(scheme).authority(authority).path_and_query("/").build()?;
-        Ok(Channel { sender, origin, authorization: self.authorization, task })
+        let origin = Uri::builder()
+            .scheme(scheme)
+            .authority(authority)
+            .path_and_query("/")
+            .build()?;
+        Ok(Channel {
+            sender,
+            origin,
+            authorization: self.authorization,
+            task,
+        })
     }
 }
 
-async fn secure(io: Box<dyn Io>, name: &str, config: Arc<ClientConfig>) -> Result<Box<dyn Io>, BoxError> {
+async fn secure(
+    io: Box<dyn Io>,
+    name: &str,
+    config: Arc<ClientConfig>,
+) -> Result<Box<dyn Io>, BoxError> {
     let handshake = TlsConnector::from(config).connect(name.to_owned().try_into()?, io);
     Ok(Box::new(handshake.await.map_err(tls::explained)?))
 }
@@ -190,10 +247,16 @@ impl Greeting {
     /// Takes note of the next bytes. `None` while more are needed.
     fn judge(&mut self, bytes: &[u8]) -> Option<Result<(), String>> {
         self.seen += bytes.len();
-        self.header.extend(bytes.iter().take(FRAME_HEADER_BYTES - self.header.len()));
-        let &[high, middle, low, kind, ..] = self.header.as_slice() else { return None };
+        self.header
+            .extend(bytes.iter().take(FRAME_HEADER_BYTES - self.header.len()));
+        let &[high, middle, low, kind, ..] = self.header.as_slice() else {
+            return None;
+        };
         if kind != SETTINGS_FRAME {
-            return Some(Err("the server's first bytes are not HTTP/2; it may speak HTTP/1.1, or expect TLS".into()));
+            return Some(Err(
+                "the server's first bytes are not HTTP/2; it may speak HTTP/1.1, or expect TLS"
+                    .into(),
+            ));
         }
         let length = u32::from_be_bytes([0, high, middle, low]) as usize;
         (self.seen >= FRAME_HEADER_BYTES + length).then_some(Ok(()))
@@ -201,7 +264,11 @@ impl Greeting {
 }
 
 impl AsyncRead for Greeting {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         let before = buf.filled().len();
         let read = ready!(Pin::new(&mut self.io).poll_read(cx, buf));
         if self.outcome.is_none() {

@@ -52,8 +52,13 @@ fn yaml(text: &str, nodes: Budget) -> Result<Vec<Value>, String> {
         Ok(documents) => Ok(documents.into_iter().map(|document| document.0).collect()),
         Err(error) => {
             let cause = error.to_string();
-            let is_limit = (cause.contains("budget") || cause.contains("limit")) && !cause.contains("epth");
-            Err(if is_limit { format!("{}: {cause}", nodes.exceeded()) } else { format!("invalid YAML: {cause}") })
+            let is_limit =
+                (cause.contains("budget") || cause.contains("limit")) && !cause.contains("epth");
+            Err(if is_limit {
+                format!("{}: {cause}", nodes.exceeded())
+            } else {
+                format!("invalid YAML: {cause}")
+            })
         }
     }
 }

@@ -12,11 +12,24 @@ use crate::resource::pb;
 // Field names here are in the form that `plain` gives, which covers both of proto JSON's spellings.
 
 /// What may stand beside `resources`, as in a `DiscoveryResponse`.
-const WRAPPER_FIELDS: &[&str] = &["@type", "resources", "versioninfo", "typeurl", "nonce", "controlplane"];
+const WRAPPER_FIELDS: &[&str] = &[
+    "@type",
+    "resources",
+    "versioninfo",
+    "typeurl",
+    "nonce",
+    "controlplane",
+];
 
 /// The messages of a CSDS dump. They are checked, since a misspelt field would hide resources.
 const STATUS_RESPONSE_FIELDS: &[&str] = &["@type", "config"];
-const CLIENT_CONFIG_FIELDS: &[&str] = &["@type", "genericxdsconfigs", "node", "clientscope", "xdsconfig"];
+const CLIENT_CONFIG_FIELDS: &[&str] = &[
+    "@type",
+    "genericxdsconfigs",
+    "node",
+    "clientscope",
+    "xdsconfig",
+];
 const CSDS_ENTRY_FIELDS: &[&str] = &[
     "xdsconfig",
     "typeurl",
@@ -30,7 +43,11 @@ const CSDS_ENTRY_FIELDS: &[&str] = &[
 ];
 
 /// The packages of the messages that hold resources, and are none themselves.
-const CONTAINER_PACKAGES: [&str; 3] = ["envoy.admin.", "envoy.config.bootstrap.", "envoy.service.status."];
+const CONTAINER_PACKAGES: [&str; 3] = [
+    "envoy.admin.",
+    "envoy.config.bootstrap.",
+    "envoy.service.status.",
+];
 
 /// An admin dump has these again, in its Listeners.
 const REPEATED_IN_A_DUMP: [&str; 2] = ["bootstrap", "staticrouteconfigs"];
@@ -89,7 +106,12 @@ impl<'a> Finder<'a> {
         }
         let object = from_json::object(value, path)?;
         if let Some(resources) = object.get("resources") {
-            check_fields(object, path, WRAPPER_FIELDS, "unknown field beside resources")?;
+            check_fields(
+                object,
+                path,
+                WRAPPER_FIELDS,
+                "unknown field beside resources",
+            )?;
             let implied = member(object, "typeurl").and_then(Value::as_str);
             return self.item(resources, &join(path, "resources"), implied);
         }
@@ -146,7 +168,9 @@ impl<'a> Finder<'a> {
     }
 
     fn static_listeners(&mut self, resources: &Value, path: &str) -> Result<(), String> {
-        let Some(Value::Array(listeners)) = resources.get("listeners") else { return Ok(()) };
+        let Some(Value::Array(listeners)) = resources.get("listeners") else {
+            return Ok(());
+        };
         each(listeners, &join(path, "listeners"), |listener, path| {
             let mut listener = from_json::object(listener, path)?.clone();
             // Envoy makes up a name for a static Listener that has none.
@@ -176,19 +200,33 @@ impl<'a> Finder<'a> {
         for (entry, path) in objects(value, path)? {
             check_fields(entry, &path, CSDS_ENTRY_FIELDS, NOT_IN_CSDS)?;
             self.note_nack(entry);
-            let Some((key, resource)) = entry.iter().find(|(key, _)| plain(key) == "xdsconfig") else { continue };
+            let Some((key, resource)) = entry.iter().find(|(key, _)| plain(key) == "xdsconfig")
+            else {
+                continue;
+            };
             // A resource that has not arrived is written as nothing.
             let is_absent = resource.is_null() || resource.as_object().is_some_and(Map::is_empty);
             if !is_absent && self.seen_in_dumps.insert(resource) {
-                self.item(resource, &join(&path, key), member(entry, "typeurl").and_then(Value::as_str))?;
+                self.item(
+                    resource,
+                    &join(&path, key),
+                    member(entry, "typeurl").and_then(Value::as_str),
+                )?;
             }
         }
         Ok(())
     }
 
     fn note_nack(&mut self, entry: &Map<String, Value>) {
-        let Some(Value::Object(state)) = member(entry, "errorstate") else { return };
-        let text = |object, field| member(object, field).and_then(Value::as_str).unwrap_or_default().to_owned();
+        let Some(Value::Object(state)) = member(entry, "errorstate") else {
+            return;
+        };
+        let text = |object, field| {
+            member(object, field)
+                .and_then(Value::as_str)
+                .unwrap_or_default()
+                .to_owned()
+        };
         let nack = RecordedNack {
             name: text(entry, "name"),
             version: text(state, "versioninfo"),
@@ -200,13 +238,22 @@ impl<'a> Finder<'a> {
         }
     }
 
-    fn take(&mut self, object: &Map<String, Value>, path: &str, type_url: &str) -> Result<(), String> {
+    fn take(
+        &mut self,
+        object: &Map<String, Value>,
+        path: &str,
+        type_url: &str,
+    ) -> Result<(), String> {
         let any = from_json::typed(object, type_url, path)?;
         note_unread(object, Some(type_url), &mut self.found.unread_types);
         // A type that we cannot encode still has a name to report, and so may one with none.
-        let name = member(object, "name").or_else(|| member(object, "clustername")).and_then(Value::as_str);
+        let name = member(object, "name")
+            .or_else(|| member(object, "clustername"))
+            .and_then(Value::as_str);
         let empty = Resource::new(type_url, name.unwrap_or_default(), Vec::new());
-        self.found.resources.push(Resource::from_any(any.type_url, any.value).unwrap_or(empty));
+        self.found
+            .resources
+            .push(Resource::from_any(any.type_url, any.value).unwrap_or(empty));
         self.met += 1;
         Ok(())
     }
@@ -232,7 +279,9 @@ fn is_wanted(type_url: &str) -> bool {
 }
 
 fn is_container(type_url: &str) -> bool {
-    CONTAINER_PACKAGES.iter().any(|package| pb::type_name(type_url).starts_with(package))
+    CONTAINER_PACKAGES
+        .iter()
+        .any(|package| pb::type_name(type_url).starts_with(package))
 }
 
 fn type_unknown(object: &Map<String, Value>, path: &str) -> String {
@@ -248,12 +297,16 @@ fn type_unknown(object: &Map<String, Value>, path: &str) -> String {
 /// Collects the types that have fields here, but no descriptor to encode them with.
 fn note_unread(object: &Map<String, Value>, type_url: Option<&str>, unread: &mut BTreeSet<String>) {
     let has_fields = object.keys().any(|key| !key.starts_with('@'));
-    if let Some(type_url) = type_url.filter(|type_url| has_fields && schema::readable(type_url).is_none()) {
+    if let Some(type_url) =
+        type_url.filter(|type_url| has_fields && schema::readable(type_url).is_none())
+    {
         unread.insert(type_url.to_owned());
         return;
     }
     for value in object.values() {
-        let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        let items = value
+            .as_array()
+            .map_or(std::slice::from_ref(value), Vec::as_slice);
         for inner in items.iter().filter_map(Value::as_object) {
             note_unread(inner, written_type(inner), unread);
         }
@@ -266,11 +319,21 @@ fn plain(key: &str) -> String {
 }
 
 fn member<'a>(object: &'a Map<String, Value>, name: &str) -> Option<&'a Value> {
-    object.iter().find_map(|(key, value)| (plain(key) == name).then_some(value))
+    object
+        .iter()
+        .find_map(|(key, value)| (plain(key) == name).then_some(value))
 }
 
-fn check_fields(object: &Map<String, Value>, path: &str, known: &[&str], otherwise: &str) -> Result<(), String> {
-    match object.keys().find(|key| !known.contains(&plain(key).as_str())) {
+fn check_fields(
+    object: &Map<String, Value>,
+    path: &str,
+    known: &[&str],
+    otherwise: &str,
+) -> Result<(), String> {
+    match object
+        .keys()
+        .find(|key| !known.contains(&plain(key).as_str()))
+    {
         Some(key) => Err(format!("{}: {otherwise}", join(path, key))),
         None => Ok(()),
     }

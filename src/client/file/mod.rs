@@ -20,7 +20,9 @@ use parking_lot::Mutex;
 
 use crate::bootstrap::canonical_name;
 use crate::resource::pb;
-use crate::{Error, ErrorKind, Listener, RouteConfiguration, Validator, Watch, WatchSender, XdsClient};
+use crate::{
+    Error, ErrorKind, Listener, RouteConfiguration, Validator, Watch, WatchSender, XdsClient,
+};
 
 /// A change is read once the files have stood still for this long, which outlasts an ordinary save.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -65,16 +67,34 @@ impl FileClient {
     /// Reads the files, and fails if one is unreadable or has an invalid resource.
     ///
     /// Versions count from `1`, and rise with each successful reload.
-    pub fn new(paths: impl IntoIterator<Item = impl Into<PathBuf>>, validator: Validator) -> Result<Self, Error> {
-        let shared =
-            Arc::new(Shared { paths: paths.into_iter().map(Into::into).collect(), validator, state: Mutex::default() });
+    pub fn new(
+        paths: impl IntoIterator<Item = impl Into<PathBuf>>,
+        validator: Validator,
+    ) -> Result<Self, Error> {
+        let shared = Arc::new(Shared {
+            paths: paths.into_iter().map(Into::into).collect(),
+            validator,
+            state: Mutex::default(),
+        });
         let read_at = shared.fingerprint();
         let content = shared.load()?;
-        *shared.state.lock() = State { content, version: 1, ..State::default() };
+        *shared.state.lock() = State {
+            content,
+            version: 1,
+            ..State::default()
+        };
         let ((running, stopped), theirs) = (mpsc::channel(), shared.clone());
         let thread = crate::thread::spawn("xds-files", move || theirs.follow(read_at, &stopped));
-        thread.map_err(|cause| Error::new(ErrorKind::File, format_args!("cannot watch the files: {cause}")))?;
-        Ok(Self { shared, _running: running })
+        thread.map_err(|cause| {
+            Error::new(
+                ErrorKind::File,
+                format_args!("cannot watch the files: {cause}"),
+            )
+        })?;
+        Ok(Self {
+            shared,
+            _running: running,
+        })
     }
 }
 
@@ -85,7 +105,10 @@ impl XdsClient for FileClient {
 
     fn watch_listener(&self, name: &str) -> Watch<Listener> {
         let Ok(bound) = name.parse() else {
-            return Watch::failed(Error::new(ErrorKind::NotFound, "a FileClient names Listeners by their address"));
+            return Watch::failed(Error::new(
+                ErrorKind::NotFound,
+                "a FileClient names Listeners by their address",
+            ));
         };
         let state = &mut *self.shared.state.lock();
         let sender = state.listeners.entry(bound).or_default().clone();
@@ -123,7 +146,9 @@ impl Shared {
             let loaded = self.load();
             if self.fingerprint() == seen {
                 read_at.clone_from(&seen);
-                retry_at = loaded.is_err().then(|| began + began.elapsed() * RETRY_SPACING);
+                retry_at = loaded
+                    .is_err()
+                    .then(|| began + began.elapsed() * RETRY_SPACING);
                 self.update(loaded);
             }
         }
@@ -139,18 +164,32 @@ impl Shared {
         let version = state.version;
         drop(state);
         match problem {
-            Some(error) => tracing::warn!(%error, "the resource files are unusable; the last good ones stay in use"),
+            Some(error) => {
+                tracing::warn!(%error, "the resource files are unusable; the last good ones stay in use")
+            }
             None => tracing::info!(version, "reloaded the resource files"),
         }
     }
 
     fn fingerprint(&self) -> Fingerprint {
-        let of = |m: std::fs::Metadata| (m.ino(), m.len(), [m.mtime(), m.mtime_nsec(), m.ctime(), m.ctime_nsec()]);
-        self.paths.iter().map(|path| std::fs::metadata(path).ok().map(of)).collect()
+        let of = |m: std::fs::Metadata| {
+            (
+                m.ino(),
+                m.len(),
+                [m.mtime(), m.mtime_nsec(), m.ctime(), m.ctime_nsec()],
+            )
+        };
+        self.paths
+            .iter()
+            .map(|path| std::fs::metadata(path).ok().map(of))
+            .collect()
     }
 
     fn load(&self) -> Result<Content, Error> {
-        let (mut content, earlier) = (Content::default(), self.state.lock().content.listeners.clone());
+        let (mut content, earlier) = (
+            Content::default(),
+            self.state.lock().content.listeners.clone(),
+        );
         for path in &self.paths {
             for resource in read::read_file(path, &self.validator)?.resources {
                 let (name, bytes) = (resource.name(), resource.bytes());
@@ -158,15 +197,21 @@ impl Shared {
                     resource.check_identity()?;
                     let is_repeated = match pb::type_name(resource.type_url()) {
                         pb::LISTENER => {
-                            let listener = self.validator.next_listener(bytes, earlier.get(name))?;
+                            let listener =
+                                self.validator.next_listener(bytes, earlier.get(name))?;
                             content.listeners.insert(name.into(), listener).is_some()
                         }
-                        pb::ROUTES => {
-                            content.routes.insert(canonical_name(name), self.validator.routes(bytes)?).is_some()
-                        }
+                        pb::ROUTES => content
+                            .routes
+                            .insert(canonical_name(name), self.validator.routes(bytes)?)
+                            .is_some(),
                         _ => false,
                     };
-                    if is_repeated { Err(Error::new(ErrorKind::InvalidResource, "it is given twice")) } else { Ok(()) }
+                    if is_repeated {
+                        Err(Error::new(ErrorKind::InvalidResource, "it is given twice"))
+                    } else {
+                        Ok(())
+                    }
                 };
                 add().map_err(|error| error.about(format_args!("{}: {name:?}", path.display())))?;
             }
@@ -182,19 +227,34 @@ impl State {
         self.listeners.retain(|_, sender| sender.is_watched());
         self.routes.retain(|_, sender| sender.is_watched());
         // Routes first, so that a Listener finds the ones that were saved with it.
-        self.routes.iter().for_each(|(name, sender)| self.publish_routes(name, sender));
-        self.listeners.iter().for_each(|(bound, sender)| self.publish_listener(*bound, sender));
+        self.routes
+            .iter()
+            .for_each(|(name, sender)| self.publish_routes(name, sender));
+        self.listeners
+            .iter()
+            .for_each(|(bound, sender)| self.publish_listener(*bound, sender));
     }
 
     fn publish_listener(&self, bound: SocketAddr, sender: &WatchSender<Listener>) {
         let all = self.content.listeners.values();
-        let for_this_socket: Vec<_> = all.clone().filter(|listener| listener.check_address(bound).is_ok()).collect();
+        let for_this_socket: Vec<_> = all
+            .clone()
+            .filter(|listener| listener.check_address(bound).is_ok())
+            .collect();
         let found = match for_this_socket[..] {
             [only] => Ok(only.clone().with_version(&self.version.to_string())),
-            [] => Err(all.filter(|listener| listener.parts.address.is_some()).find_map(|listener| {
-                listener.check_address(bound).err().map(|error| error.about(format_args!("{:?}", listener.name())))
-            })),
-            _ => Err(Some(Error::new(ErrorKind::InvalidResource, "several Listeners have this address"))),
+            [] => Err(all
+                .filter(|listener| listener.parts.address.is_some())
+                .find_map(|listener| {
+                    listener
+                        .check_address(bound)
+                        .err()
+                        .map(|error| error.about(format_args!("{:?}", listener.name())))
+                })),
+            _ => Err(Some(Error::new(
+                ErrorKind::InvalidResource,
+                "several Listeners have this address",
+            ))),
         };
         self.publish(found, sender);
     }
@@ -210,10 +270,13 @@ impl State {
 
     fn publish<T>(&self, found: Result<T, Option<Error>>, sender: &WatchSender<T>) {
         sender.set(match found {
-            Ok(resource) => crate::WatchState::Ready { resource, ambient_error: self.problem.clone() },
-            Err(why) => {
-                crate::WatchState::Failed(why.unwrap_or_else(|| Error::new(ErrorKind::NotFound, "no file has it")))
-            }
+            Ok(resource) => crate::WatchState::Ready {
+                resource,
+                ambient_error: self.problem.clone(),
+            },
+            Err(why) => crate::WatchState::Failed(
+                why.unwrap_or_else(|| Error::new(ErrorKind::NotFound, "no file has it")),
+            ),
         });
     }
 }

@@ -36,8 +36,12 @@ fn parse(text: &str, validator: &Validator) -> Result<Found, Error> {
     let read = || find::in_documents(&document::parse(text, validator)?);
     let found = std::thread::scope(|scope| {
         let builder = std::thread::Builder::new().stack_size(STACK_BYTES);
-        let reader = builder.spawn_scoped(scope, read).map_err(|e| e.to_string())?;
-        reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        let reader = builder
+            .spawn_scoped(scope, read)
+            .map_err(|e| e.to_string())?;
+        reader
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     });
     found.map_err(|cause| Error::new(ErrorKind::File, cause))
 }

@@ -12,14 +12,16 @@ const DESCRIPTORS: &[u8] = include_bytes!("descriptors.bin");
 pub(super) const ANY: &str = "google.protobuf.Any";
 
 pub(super) fn message(type_url: &str) -> Option<MessageDescriptor> {
-    static POOL: LazyLock<DescriptorPool> =
-        LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).expect("a test checks the descriptors"));
+    static POOL: LazyLock<DescriptorPool> = LazyLock::new(|| {
+        DescriptorPool::decode(DESCRIPTORS).expect("a test checks the descriptors")
+    });
     POOL.get_message_by_name(pb::type_name(type_url))
 }
 
 /// The descriptor with which the fields of an `Any` can be read, if there is one.
 pub(super) fn readable(type_url: &str) -> Option<MessageDescriptor> {
-    message(type_url).filter(|descriptor| !is_well_known(descriptor) && descriptor.full_name() != ANY)
+    message(type_url)
+        .filter(|descriptor| !is_well_known(descriptor) && descriptor.full_name() != ANY)
 }
 
 /// Whether its JSON form is something other than an object of its fields.

@@ -17,7 +17,10 @@ pub(crate) fn any(type_url: &str, bytes: &[u8], depth: usize) -> Result<Value, S
         if depth == MAX_NESTED_ANYS {
             return Err(format!("more than {MAX_NESTED_ANYS} levels of Any"));
         }
-        object = fields(DynamicMessage::decode(descriptor, bytes).map_err(|e| format!("{type_url}: {e}"))?, depth + 1)?;
+        object = fields(
+            DynamicMessage::decode(descriptor, bytes).map_err(|e| format!("{type_url}: {e}"))?,
+            depth + 1,
+        )?;
     }
     object.insert("@type".into(), type_url.into());
     Ok(object.into())
@@ -25,7 +28,10 @@ pub(crate) fn any(type_url: &str, bytes: &[u8], depth: usize) -> Result<Value, S
 
 fn fields(mut message: DynamicMessage, depth: usize) -> Result<Map<String, Value>, String> {
     let mut object = Map::new();
-    let ours = message.fields().filter(|(_, value)| holds_messages(value)).map(|(field, _)| field);
+    let ours = message
+        .fields()
+        .filter(|(_, value)| holds_messages(value))
+        .map(|(field, _)| field);
     for field in ours.collect::<Vec<_>>() {
         if let Some(value) = message.take_field(&field) {
             object.insert(field.json_name().into(), convert(value, depth)?);
@@ -42,9 +48,10 @@ fn holds_messages(value: &Field) -> bool {
     match value {
         Field::Message(message) => !schema::is_well_known(&message.descriptor()),
         Field::List(items) => items.first().is_some_and(holds_messages),
-        Field::Map(entries) => {
-            entries.iter().next().is_some_and(|(key, value)| key.as_str().is_some() && holds_messages(value))
-        }
+        Field::Map(entries) => entries
+            .iter()
+            .next()
+            .is_some_and(|(key, value)| key.as_str().is_some() && holds_messages(value)),
         _ => false,
     }
 }
@@ -59,7 +66,10 @@ fn convert(value: Field, depth: usize) -> Result<Value, String> {
         Field::List(items) => items.into_iter().map(|item| convert(item, depth)).collect(),
         Field::Map(entries) => {
             let entry = |(key, value): (prost_reflect::MapKey, _)| {
-                Ok((key.as_str().unwrap_or_default().to_owned(), convert(value, depth)?))
+                Ok((
+                    key.as_str().unwrap_or_default().to_owned(),
+                    convert(value, depth)?,
+                ))
             };
             entries.into_iter().map(entry).collect()
         }

@@ -28,7 +28,9 @@ impl AuthorityRules {
             _ => sent_host,
         };
         // As in Envoy, a port that is no number stays.
-        let port = colon_and_port.strip_prefix(':').and_then(|port| port.parse::<u32>().ok());
+        let port = colon_and_port
+            .strip_prefix(':')
+            .and_then(|port| port.parse::<u32>().ok());
         let strips_port = match self.strip_port {
             StripPort::Never => false,
             StripPort::Matching => port == Some(local_port.into()),

@@ -13,7 +13,11 @@ use crate::policy::Caller;
 
 static HEADER: HeaderName = HeaderName::from_static("x-forwarded-client-cert");
 /// All but RFC 3986's unreserved characters.
-const URL_ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const URL_ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'.')
+    .remove(b'_')
+    .remove(b'~');
 const PEM_LINE_CHARS: usize = 64;
 
 /// Envoy's `forward_client_cert_details`.
@@ -39,8 +43,16 @@ pub(crate) struct CertificateDetails {
 }
 
 impl ClientCertRule {
-    pub(super) fn apply(self, headers: &mut HeaderMap, caller: &Caller) -> Result<(), &'static str> {
-        let certificate = caller.peer.principal.as_ref().and_then(|principal| principal.certificate.as_deref());
+    pub(super) fn apply(
+        self,
+        headers: &mut HeaderMap,
+        caller: &Caller,
+    ) -> Result<(), &'static str> {
+        let certificate = caller
+            .peer
+            .principal
+            .as_ref()
+            .and_then(|principal| principal.certificate.as_deref());
         let value = match (self, certificate) {
             (Self::AlwaysForwardOnly, _) | (Self::ForwardOnly, Some(_)) => return Ok(()),
             // Only a peer that has proved who it is may speak for others.
@@ -48,18 +60,26 @@ impl ClientCertRule {
                 headers.remove(&HEADER);
                 return Ok(());
             }
-            (Self::SanitizeSet(details), Some(certificate)) => caller.element.get(certificate, details)?,
+            (Self::SanitizeSet(details), Some(certificate)) => {
+                caller.element.get(certificate, details)?
+            }
             (Self::AppendForward(details), Some(certificate)) => {
                 appended(headers, caller.element.get(certificate, details)?)?
             }
         };
-        headers.try_insert(&HEADER, value).map_err(|_| "the request has too many headers")?;
+        headers
+            .try_insert(&HEADER, value)
+            .map_err(|_| "the request has too many headers")?;
         Ok(())
     }
 }
 
 fn appended(headers: &HeaderMap, element: HeaderValue) -> Result<HeaderValue, &'static str> {
-    let mut elements: Vec<_> = headers.get_all(&HEADER).iter().map(HeaderValue::as_bytes).collect();
+    let mut elements: Vec<_> = headers
+        .get_all(&HEADER)
+        .iter()
+        .map(HeaderValue::as_bytes)
+        .collect();
     if elements.is_empty() {
         return Ok(element);
     }
@@ -91,13 +111,18 @@ const UNWRITABLE: &str = "the client's certificate cannot be written in a header
 pub(in crate::policy) struct ElementCache(ArcSwapOption<(CertificateDetails, HeaderValue)>);
 
 impl ElementCache {
-    fn get(&self, certificate: &ClientCertificate, details: CertificateDetails) -> Result<HeaderValue, &'static str> {
+    fn get(
+        &self,
+        certificate: &ClientCertificate,
+        details: CertificateDetails,
+    ) -> Result<HeaderValue, &'static str> {
         if let Some((cached_for, element)) = self.0.load().as_deref()
             && *cached_for == details
         {
             return Ok(element.clone());
         }
-        let element = HeaderValue::try_from(element(certificate, details)).map_err(|_| UNWRITABLE)?;
+        let element =
+            HeaderValue::try_from(element(certificate, details)).map_err(|_| UNWRITABLE)?;
         self.0.store(Some(Arc::new((details, element.clone()))));
         Ok(element)
     }
@@ -105,14 +130,28 @@ impl ElementCache {
 
 /// The keys are in Envoy's order.
 fn element(certificate: &ClientCertificate, details: CertificateDetails) -> String {
-    let hash: String = certificate.sha256.iter().map(|byte| format!("{byte:02x}")).collect();
-    let mut pairs: Vec<_> = certificate.presented_to.iter().map(|uri| pair("By", uri)).collect();
+    let hash: String = certificate
+        .sha256
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect();
+    let mut pairs: Vec<_> = certificate
+        .presented_to
+        .iter()
+        .map(|uri| pair("By", uri))
+        .collect();
     pairs.push(format!("Hash={hash}"));
     if details.cert {
-        pairs.push(format!("Cert=\"{}\"", escaped_pem(certificate.chain.iter().take(1))));
+        pairs.push(format!(
+            "Cert=\"{}\"",
+            escaped_pem(certificate.chain.iter().take(1))
+        ));
     }
     if details.chain {
-        pairs.push(format!("Chain=\"{}\"", escaped_pem(certificate.chain.iter())));
+        pairs.push(format!(
+            "Chain=\"{}\"",
+            escaped_pem(certificate.chain.iter())
+        ));
     }
     // A name in the form of RFC 2253 has its quotes and backslashes escaped already.
     if details.subject {

@@ -48,8 +48,16 @@ pub(crate) struct Head<'a> {
 
 impl<'a> Head<'a> {
     /// Rewrites the head, and gives the view of it that routes and filters get.
-    pub(crate) fn settle(self, rules: &HeadRules, caller: &Caller) -> Result<Request<'a>, Rejection> {
-        let Self { parts, protocol, seed } = self;
+    pub(crate) fn settle(
+        self,
+        rules: &HeadRules,
+        caller: &Caller,
+    ) -> Result<Request<'a>, Rejection> {
+        let Self {
+            parts,
+            protocol,
+            seed,
+        } = self;
         // tonic runs a handler for any method, so a policy on the method would not hold.
         if protocol == Protocol::Grpc && parts.method != Method::POST {
             return Err(Rejection::NotPost);
@@ -64,7 +72,10 @@ impl<'a> Head<'a> {
         settle_underscores(&mut parts.headers, rules.underscores)?;
         settle_authority(parts, rules.authority, caller).map_err(Rejection::Malformed)?;
         settle_path(&mut parts.uri, rules.path, protocol)?;
-        rules.client_cert.apply(&mut parts.headers, caller).map_err(Rejection::Malformed)?;
+        rules
+            .client_cert
+            .apply(&mut parts.headers, caller)
+            .map_err(Rejection::Malformed)?;
         Ok(Request::new(parts, protocol, seed))
     }
 }
@@ -88,7 +99,11 @@ fn settle_underscores(headers: &mut HeaderMap, rule: Underscores) -> Result<(), 
 }
 
 /// Leaves one authority, in the URI and in any `host` header (gRFC A41).
-fn settle_authority(parts: &mut Parts, rules: AuthorityRules, caller: &Caller) -> Result<(), &'static str> {
+fn settle_authority(
+    parts: &mut Parts,
+    rules: AuthorityRules,
+    caller: &Caller,
+) -> Result<(), &'static str> {
     let mut hosts = parts.headers.get_all(HOST).into_iter();
     let host = hosts.next();
     if hosts.next().is_some() {
@@ -104,7 +119,10 @@ fn settle_authority(parts: &mut Parts, rules: AuthorityRules, caller: &Caller) -
         return Err("the authority has user information");
     }
     let settled = rules.apply(sent, caller.peer.addresses.local.port());
-    let is_in_uri = parts.uri.authority().is_some_and(|authority| authority.as_str() == settled);
+    let is_in_uri = parts
+        .uri
+        .authority()
+        .is_some_and(|authority| authority.as_str() == settled);
     if is_in_uri && host.is_none() {
         return Ok(());
     }
@@ -116,7 +134,8 @@ fn settle_authority(parts: &mut Parts, rules: AuthorityRules, caller: &Caller) -
     }
     let mut uri = parts.uri.clone().into_parts();
     let is_tls = caller.peer.principal.is_some();
-    uri.scheme.get_or_insert(if is_tls { Scheme::HTTPS } else { Scheme::HTTP });
+    uri.scheme
+        .get_or_insert(if is_tls { Scheme::HTTPS } else { Scheme::HTTP });
     uri.authority = Some(authority);
     parts.uri = Uri::from_parts(uri).map_err(|_| MALFORMED_AUTHORITY)?;
     Ok(())
@@ -125,7 +144,9 @@ fn settle_authority(parts: &mut Parts, rules: AuthorityRules, caller: &Caller) -
 const MALFORMED_AUTHORITY: &str = "the authority is malformed";
 
 fn settle_path(uri: &mut Uri, rules: PathRules, protocol: Protocol) -> Result<(), Rejection> {
-    let Some(rewritten) = rules.apply(uri.path()).map_err(Rejection::Malformed)? else { return Ok(()) };
+    let Some(rewritten) = rules.apply(uri.path()).map_err(Rejection::Malformed)? else {
+        return Ok(());
+    };
     *uri = with_path(uri, &rewritten.path).ok_or(Rejection::Malformed("the path is malformed"))?;
     if !rewritten.needs_redirect {
         return Ok(());

@@ -49,7 +49,10 @@ impl PathRules {
             path = merge_slashes(&path);
         }
         let needs_redirect = had_escaped_slash && self.escaped_slashes == EscapedSlashes::Redirect;
-        Ok((path != sent).then_some(Rewritten { path, needs_redirect }))
+        Ok((path != sent).then_some(Rewritten {
+            path,
+            needs_redirect,
+        }))
     }
 }
 
@@ -81,7 +84,10 @@ fn decode_unreserved(path: &str) -> Result<String, &'static str> {
     }
     decoded.push_str(rest);
     // `%%32%65` has become `%2e`, which the service may decode although policy never did.
-    if stray_percents.into_iter().any(|after| hex_byte(&decoded[after..]).is_some()) {
+    if stray_percents
+        .into_iter()
+        .any(|after| hex_byte(&decoded[after..]).is_some())
+    {
         return Err("the path has an escape inside another");
     }
     Ok(decoded)
@@ -89,7 +95,9 @@ fn decode_unreserved(path: &str) -> Result<String, &'static str> {
 
 /// The value of the two hexadecimal digits that `text` starts with.
 fn hex_byte(text: &str) -> Option<u8> {
-    let digits = text.get(..2).filter(|digits| digits.bytes().all(|digit| digit.is_ascii_hexdigit()))?;
+    let digits = text
+        .get(..2)
+        .filter(|digits| digits.bytes().all(|digit| digit.is_ascii_hexdigit()))?;
     u8::from_str_radix(digits, 16).ok()
 }
 

@@ -7,17 +7,36 @@ use crate::resource::pb::listener::FilterChainMatch;
 use crate::resource::pb::listener::filter_chain_match::ConnectionSourceType;
 
 impl Decoder<'_> {
-    pub(super) fn chain_match(&mut self, message: FilterChainMatch, inspects_tls: bool) -> Result<ChainMatch> {
+    pub(super) fn chain_match(
+        &mut self,
+        message: FilterChainMatch,
+        inspects_tls: bool,
+    ) -> Result<ChainMatch> {
         reject_if_set(&[
             ("address_suffix", !message.address_suffix.is_empty()),
             ("suffix_len", message.suffix_len.is_some()),
         ])?;
         let ranges = [
-            (MatchStep::Destination, "prefix_ranges", message.prefix_ranges),
-            (MatchStep::DirectSource, "direct_source_prefix_ranges", message.direct_source_prefix_ranges),
-            (MatchStep::Source, "source_prefix_ranges", message.source_prefix_ranges),
+            (
+                MatchStep::Destination,
+                "prefix_ranges",
+                message.prefix_ranges,
+            ),
+            (
+                MatchStep::DirectSource,
+                "direct_source_prefix_ranges",
+                message.direct_source_prefix_ranges,
+            ),
+            (
+                MatchStep::Source,
+                "source_prefix_ranges",
+                message.source_prefix_ranges,
+            ),
         ];
-        let listed = ranges.iter().map(|(.., ranges)| ranges.len()).sum::<usize>()
+        let listed = ranges
+            .iter()
+            .map(|(.., ranges)| ranges.len())
+            .sum::<usize>()
             + message.source_ports.len()
             + message.server_names.len()
             + message.application_protocols.len();
@@ -25,7 +44,9 @@ impl Decoder<'_> {
 
         let mut entries = Vec::with_capacity(listed);
         for (step, field, ranges) in ranges {
-            each(field, ranges, |range| ip_range(&range).map(|range| entries.push((step, Value::Range(range)))))?;
+            each(field, ranges, |range| {
+                ip_range(&range).map(|range| entries.push((step, Value::Range(range))))
+            })?;
         }
         each("source_ports", message.source_ports, |port| {
             if !(1..=65535).contains(&port) {
@@ -37,19 +58,27 @@ impl Decoder<'_> {
         each("server_names", message.server_names, |mut name| {
             if inspects_tls {
                 if name.strip_prefix("*.").unwrap_or(&name).contains('*') {
-                    return invalid(format_args!("{name:?}: a wildcard must be the whole first label"));
+                    return invalid(format_args!(
+                        "{name:?}: a wildcard must be the whole first label"
+                    ));
                 }
                 name.make_ascii_lowercase();
             }
             entries.push((MatchStep::ServerName, name_value(name)?));
             Ok(())
         })?;
-        each("application_protocols", message.application_protocols, |name| {
-            name_value(name).map(|name| entries.push((MatchStep::ApplicationProtocol, name)))
-        })?;
+        each(
+            "application_protocols",
+            message.application_protocols,
+            |name| {
+                name_value(name).map(|name| entries.push((MatchStep::ApplicationProtocol, name)))
+            },
+        )?;
         if !message.transport_protocol.is_empty() {
-            entries
-                .push((MatchStep::TransportProtocol, name_value(message.transport_protocol).at("transport_protocol")?));
+            entries.push((
+                MatchStep::TransportProtocol,
+                name_value(message.transport_protocol).at("transport_protocol")?,
+            ));
         }
         if let Some(port) = message.destination_port.filter(|port| port.value != 0) {
             entries.push((MatchStep::DestinationPort, Value::Port(port.value)));
@@ -62,7 +91,8 @@ impl Decoder<'_> {
             }
             Err(unknown) => return invalid(unknown).at("source_type"),
         }
-        ChainMatch::new(entries).or_else(|(step, value)| invalid(format_args!("{value} is listed twice")).at(step))
+        ChainMatch::new(entries)
+            .or_else(|(step, value)| invalid(format_args!("{value} is listed twice")).at(step))
     }
 }
 

@@ -51,14 +51,24 @@ impl Decoder<'_> {
 
     pub(super) fn shared_table(&mut self, bytes: &[u8]) -> Result<Arc<RouteTable>> {
         let earlier = self.earlier.map(|earlier| &earlier.tables);
-        self.share(bytes, earlier, |own| &mut own.tables, |decoder, bytes| Ok(decoder.route_table(bytes)?.1.into()))
+        self.share(
+            bytes,
+            earlier,
+            |own| &mut own.tables,
+            |decoder, bytes| Ok(decoder.route_table(bytes)?.1.into()),
+        )
     }
 
     pub(super) fn shared_regex(&mut self, source: &str) -> Result<Regex> {
         let (pool, limits) = (&self.settings.regexes, &self.settings.options.limits);
         let known = pool.get(source);
         let is_new = known.is_none();
-        let unusable = |cause| format!("{} is not a usable RE2 pattern: {cause}", crate::text::quoted(source));
+        let unusable = |cause| {
+            format!(
+                "{} is not a usable RE2 pattern: {cause}",
+                crate::text::quoted(source)
+            )
+        };
         let regex = known.map_or_else(|| pool.compile(source, limits).map_err(unusable), Ok)?;
         self.count_regex(&regex)?;
         if is_new {
@@ -78,11 +88,16 @@ impl Decoder<'_> {
         let kept = own(&mut self.compiled).get(bytes).cloned();
         let is_kept = kept.is_some();
         // One that is too large is compiled again, to find the very field that exceeds the limit.
-        let part = match kept.or_else(|| earlier?.get(bytes).cloned()).filter(|part| self.has_room_for(part)) {
+        let part = match kept
+            .or_else(|| earlier?.get(bytes).cloned())
+            .filter(|part| self.has_room_for(part))
+        {
             Some(part) => {
                 self.routes.spend(part.routes)?;
                 self.policies.spend(part.policies)?;
-                part.regexes.iter().try_for_each(|regex| self.count_regex(regex))?;
+                part.regexes
+                    .iter()
+                    .try_for_each(|regex| self.count_regex(regex))?;
                 part
             }
             None => {
@@ -103,7 +118,10 @@ impl Decoder<'_> {
     }
 
     fn has_room_for<T>(&self, part: &Part<T>) -> bool {
-        let uncounted = part.regexes.iter().filter(|regex| !self.compiled.regexes.contains_key(regex.source()));
+        let uncounted = part
+            .regexes
+            .iter()
+            .filter(|regex| !self.compiled.regexes.contains_key(regex.source()));
         part.routes <= self.routes.left()
             && part.policies <= self.policies.left()
             && uncounted.map(Regex::cost).sum::<usize>() <= self.regex_bytes.left()
@@ -112,7 +130,9 @@ impl Decoder<'_> {
     fn count_regex(&mut self, regex: &Regex) -> Result<()> {
         if !self.compiled.regexes.contains_key(regex.source()) {
             self.regex_bytes.spend(regex.cost())?;
-            self.compiled.regexes.insert(regex.source().into(), regex.clone());
+            self.compiled
+                .regexes
+                .insert(regex.source().into(), regex.clone());
         }
         Ok(())
     }

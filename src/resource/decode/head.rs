@@ -4,30 +4,47 @@
 
 use super::{Locate, Result, invalid, reject_if_set};
 use crate::policy::{
-    AuthorityRules, CertificateDetails, ClientCertRule, EscapedSlashes, HeadRules, PathRules, StripPort, Underscores,
+    AuthorityRules, CertificateDetails, ClientCertRule, EscapedSlashes, HeadRules, PathRules,
+    StripPort, Underscores,
 };
 use crate::resource::pb::core::http_protocol_options::HeadersWithUnderscoresAction;
 use crate::resource::pb::hcm::HttpConnectionManager;
 use crate::resource::pb::hcm::http_connection_manager::{
-    ForwardClientCertDetails, ForwardClientCertFormat, PathWithEscapedSlashesAction, SetCurrentClientCertDetails,
-    StripPortMode,
+    ForwardClientCertDetails, ForwardClientCertFormat, PathWithEscapedSlashesAction,
+    SetCurrentClientCertDetails, StripPortMode,
 };
 
 pub(super) fn head_rules(manager: &HttpConnectionManager) -> Result<HeadRules> {
     let scheme = manager.scheme_header_transformation.as_ref();
     reject_if_set(&[
-        ("early_header_mutation_extensions", !manager.early_header_mutation_extensions.is_empty()),
-        ("typed_header_validation_config", manager.typed_header_validation_config.is_some()),
-        ("forward_client_cert_matcher", manager.forward_client_cert_matcher.is_some()),
-        ("path_normalization_options", manager.path_normalization_options.is_some()),
+        (
+            "early_header_mutation_extensions",
+            !manager.early_header_mutation_extensions.is_empty(),
+        ),
+        (
+            "typed_header_validation_config",
+            manager.typed_header_validation_config.is_some(),
+        ),
+        (
+            "forward_client_cert_matcher",
+            manager.forward_client_cert_matcher.is_some(),
+        ),
+        (
+            "path_normalization_options",
+            manager.path_normalization_options.is_some(),
+        ),
         ("append_x_forwarded_port", manager.append_x_forwarded_port),
-        ("scheme_header_transformation.scheme_to_overwrite", scheme.is_some_and(|it| it.transformation.is_some())),
+        (
+            "scheme_header_transformation.scheme_to_overwrite",
+            scheme.is_some_and(|it| it.transformation.is_some()),
+        ),
     ])?;
     Ok(HeadRules {
         authority: authority_rules(manager)?,
         path: path_rules(manager)?,
         client_cert: client_cert_rule(manager)?,
-        underscores: underscores(manager).at("common_http_protocol_options.headers_with_underscores_action")?,
+        underscores: underscores(manager)
+            .at("common_http_protocol_options.headers_with_underscores_action")?,
     })
 }
 
@@ -38,10 +55,14 @@ fn authority_rules(manager: &HttpConnectionManager) -> Result<AuthorityRules> {
         (false, true) => StripPort::Matching,
         (true, false) => StripPort::Any,
         (true, true) => {
-            return invalid("it cannot be set together with strip_any_host_port").at("strip_matching_host_port");
+            return invalid("it cannot be set together with strip_any_host_port")
+                .at("strip_matching_host_port");
         }
     };
-    Ok(AuthorityRules { strips_trailing_dot: manager.strip_trailing_host_dot, strip_port })
+    Ok(AuthorityRules {
+        strips_trailing_dot: manager.strip_trailing_host_dot,
+        strip_port,
+    })
 }
 
 fn path_rules(manager: &HttpConnectionManager) -> Result<PathRules> {
@@ -54,7 +75,11 @@ fn path_rules(manager: &HttpConnectionManager) -> Result<PathRules> {
         Err(unknown) => return invalid(unknown).at("path_with_escaped_slashes_action"),
     };
     let normalizes = manager.normalize_path.is_some_and(|flag| flag.value);
-    Ok(PathRules { escaped_slashes, normalizes, merges_slashes: manager.merge_slashes })
+    Ok(PathRules {
+        escaped_slashes,
+        normalizes,
+        merges_slashes: manager.merge_slashes,
+    })
 }
 
 fn client_cert_rule(manager: &HttpConnectionManager) -> Result<ClientCertRule> {
@@ -71,16 +96,33 @@ fn client_cert_rule(manager: &HttpConnectionManager) -> Result<ClientCertRule> {
 }
 
 fn certificate_details(asked: SetCurrentClientCertDetails) -> Result<CertificateDetails> {
-    let SetCurrentClientCertDetails { subject, cert, chain, dns, uri, issuer, format } = asked;
+    let SetCurrentClientCertDetails {
+        subject,
+        cert,
+        chain,
+        dns,
+        uri,
+        issuer,
+        format,
+    } = asked;
     if format != ForwardClientCertFormat::Text as i32 {
         return invalid("only TEXT is supported").at("format");
     }
     let subject = subject.is_some_and(|flag| flag.value);
-    Ok(CertificateDetails { cert, chain, subject, uri, dns, issuer })
+    Ok(CertificateDetails {
+        cert,
+        chain,
+        subject,
+        uri,
+        dns,
+        issuer,
+    })
 }
 
 fn underscores(manager: &HttpConnectionManager) -> Result<Underscores> {
-    let Some(options) = &manager.common_http_protocol_options else { return Ok(Underscores::Allow) };
+    let Some(options) = &manager.common_http_protocol_options else {
+        return Ok(Underscores::Allow);
+    };
     match HeadersWithUnderscoresAction::try_from(options.headers_with_underscores_action) {
         Ok(HeadersWithUnderscoresAction::Allow) => Ok(Underscores::Allow),
         Ok(HeadersWithUnderscoresAction::RejectRequest) => Ok(Underscores::Reject),

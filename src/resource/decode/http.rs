@@ -43,17 +43,25 @@ pub(super) type NamedFilter = (Arc<str>, Option<Filter>);
 impl Decoder<'_> {
     pub(super) fn http_settings(&mut self, bytes: &[u8]) -> Result<HttpSettings> {
         let mut manager = pb::hcm::HttpConnectionManager::default();
-        let [mut inline, filters, scoped] =
-            self.merge_around(&mut manager, bytes, [ROUTE_CONFIG_TAG, HTTP_FILTERS_TAG, SCOPED_ROUTES_TAG])?;
+        let [mut inline, filters, scoped] = self.merge_around(
+            &mut manager,
+            bytes,
+            [ROUTE_CONFIG_TAG, HTTP_FILTERS_TAG, SCOPED_ROUTES_TAG],
+        )?;
         reject_if_set(&[
             // Left undecoded, since they can hold routes that would not be taken one at a time.
             ("scoped_routes", !scoped.is_empty()),
             ("xff_num_trusted_hops", manager.xff_num_trusted_hops != 0),
-            ("original_ip_detection_extensions", !manager.original_ip_detection_extensions.is_empty()),
+            (
+                "original_ip_detection_extensions",
+                !manager.original_ip_detection_extensions.is_empty(),
+            ),
         ])?;
         let head = head_rules(&manager)?;
         let routes = match (manager.route_specifier, inline.next(), inline.next()) {
-            (None, Some(inline), None) => RouteSource::Inline(self.shared_table(inline).at("route_config")?),
+            (None, Some(inline), None) => {
+                RouteSource::Inline(self.shared_table(inline).at("route_config")?)
+            }
             (Some(RouteSpecifier::Rds(rds)), None, _) => RouteSource::Rds(rds_name(rds).at("rds")?),
             _ => return invalid("exactly one of route_config and rds must be set"),
         };
@@ -66,35 +74,59 @@ impl Decoder<'_> {
             }
             Ok(())
         })?;
-        let mut filters = filters.into_iter().filter_map(|(name, filter)| Some((name, filter?)));
+        let mut filters = filters
+            .into_iter()
+            .filter_map(|(name, filter)| Some((name, filter?)));
         let Some((router_name, Filter::Router)) = filters.next_back() else {
             return invalid("the last filter must be the router").at("http_filters");
         };
         let filters = filters.map(|(name, filter)| match filter {
             Filter::Rbac(rbac) => Ok((name, rbac)),
-            Filter::Router => invalid(format_args!("the router {name:?} is not in last place")).at("http_filters"),
+            Filter::Router => {
+                invalid(format_args!("the router {name:?} is not in last place")).at("http_filters")
+            }
         });
-        Ok(HttpSettings { filters: filters.collect::<Result<_>>()?, router_name, routes, head })
+        Ok(HttpSettings {
+            filters: filters.collect::<Result<_>>()?,
+            router_name,
+            routes,
+            head,
+        })
     }
 
     pub(super) fn named_filter(&mut self, bytes: &[u8]) -> Result<NamedFilter> {
         let filter: pb::hcm::HttpFilter = self.decode(bytes)?;
         let is_discovered = matches!(filter.config_type, Some(ConfigType::ConfigDiscovery(_)));
         reject_if_set(&[("config_discovery", is_discovered && !filter.is_optional)])?;
-        Ok((filter.name.as_str().into(), self.http_filter(&filter).at("typed_config")?))
+        Ok((
+            filter.name.as_str().into(),
+            self.http_filter(&filter).at("typed_config")?,
+        ))
     }
 
     fn http_filter(&mut self, filter: &pb::hcm::HttpFilter) -> Result<Option<Filter>> {
         let Some(ConfigType::TypedConfig(any)) = &filter.config_type else {
-            return if filter.is_optional { Ok(None) } else { invalid("it is missing") };
+            return if filter.is_optional {
+                Ok(None)
+            } else {
+                invalid("it is missing")
+            };
         };
         match self.classify(any)? {
             (Config::Router, _) => self.decode::<()>(&any.value).map(|()| Some(Filter::Router)),
-            (Config::Rbac, _) => Ok(Some(Filter::Rbac(self.rbac_filter(self.decode(&any.value)?)?.into()))),
-            (Config::RbacOverride, name) => invalid(format_args!("{name} is an override, not a filter's config")),
+            (Config::Rbac, _) => Ok(Some(Filter::Rbac(
+                self.rbac_filter(self.decode(&any.value)?)?.into(),
+            ))),
+            (Config::RbacOverride, name) => {
+                invalid(format_args!("{name} is an override, not a filter's config"))
+            }
             (Config::ClientOnly | Config::Unknown, _) if filter.is_optional => Ok(None),
-            (Config::ClientOnly, name) => invalid(format_args!("{name} is for clients, and is_optional is false")),
-            (Config::Unknown, name) => invalid(format_args!("{name:?} is not supported, and is_optional is false")),
+            (Config::ClientOnly, name) => invalid(format_args!(
+                "{name} is for clients, and is_optional is false"
+            )),
+            (Config::Unknown, name) => invalid(format_args!(
+                "{name:?} is not supported, and is_optional is false"
+            )),
         }
     }
 
@@ -121,13 +153,23 @@ impl Decoder<'_> {
 }
 
 fn rds_name(rds: pb::hcm::Rds) -> Result<Arc<str>> {
-    let other_source = |field| invalid(format_args!("it must be ads or self, not {field}")).at("config_source");
-    match rds.config_source.and_then(|source| source.config_source_specifier) {
+    let other_source =
+        |field| invalid(format_args!("it must be ads or self, not {field}")).at("config_source");
+    match rds
+        .config_source
+        .and_then(|source| source.config_source_specifier)
+    {
         Some(ConfigSourceSpecifier::Ads(_) | ConfigSourceSpecifier::Self_(_)) => {}
-        Some(ConfigSourceSpecifier::ApiConfigSource(_)) => return other_source("api_config_source"),
+        Some(ConfigSourceSpecifier::ApiConfigSource(_)) => {
+            return other_source("api_config_source");
+        }
         Some(ConfigSourceSpecifier::Path(_)) => return other_source("path"),
-        Some(ConfigSourceSpecifier::PathConfigSource(_)) => return other_source("path_config_source"),
-        None => return invalid("it is missing or empty, and must be ads or self").at("config_source"),
+        Some(ConfigSourceSpecifier::PathConfigSource(_)) => {
+            return other_source("path_config_source");
+        }
+        None => {
+            return invalid("it is missing or empty, and must be ads or self").at("config_source");
+        }
     }
     if rds.route_config_name.is_empty() {
         return invalid("it is empty").at("route_config_name");

@@ -13,14 +13,19 @@ pub(in crate::resource) struct Invalid {
 }
 
 pub(super) fn invalid<T>(reason: impl Display) -> Result<T, Invalid> {
-    Err(Invalid { path: Vec::new(), reason: reason.to_string() })
+    Err(Invalid {
+        path: Vec::new(),
+        reason: reason.to_string(),
+    })
 }
 
 /// Fails on the first of `fields` that is set.
 #[inline]
 pub(super) fn reject_if_set(fields: &[(&str, bool)]) -> Result<(), Invalid> {
     match fields.iter().find(|(_, is_set)| *is_set) {
-        Some((field, _)) => invalid("it is not supported, and ignoring it would be unsafe").at(field),
+        Some((field, _)) => {
+            invalid("it is not supported, and ignoring it would be unsafe").at(field)
+        }
         None => Ok(()),
     }
 }
@@ -62,7 +67,10 @@ impl<T> Locate<T> for Option<T> {
 
 impl From<String> for Invalid {
     fn from(reason: String) -> Self {
-        Self { path: Vec::new(), reason }
+        Self {
+            path: Vec::new(),
+            reason,
+        }
     }
 }
 

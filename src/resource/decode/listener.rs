@@ -31,7 +31,10 @@ struct Shared<K, T> {
 
 impl<K: AsRef<[u8]> + Eq + Hash, T> Shared<K, T> {
     fn new(capacity: usize) -> Self {
-        Self { by_bytes: HashMap::with_capacity(capacity), distinct: Vec::new() }
+        Self {
+            by_bytes: HashMap::with_capacity(capacity),
+            distinct: Vec::new(),
+        }
     }
 
     fn get(&mut self, bytes: K, decode: impl FnOnce(&[u8]) -> Result<T>) -> Result<Arc<T>> {
@@ -47,7 +50,11 @@ impl<K: AsRef<[u8]> + Eq + Hash, T> Shared<K, T> {
 }
 
 impl<'a> Decoder<'a> {
-    pub(in crate::resource) fn listener(mut self, bytes: &[u8], earlier: Option<&'a Listener>) -> Result<Listener> {
+    pub(in crate::resource) fn listener(
+        mut self,
+        bytes: &[u8],
+        earlier: Option<&'a Listener>,
+    ) -> Result<Listener> {
         self.earlier = earlier.map(|listener| &listener.parts.compiled);
         let mut message = pb::listener::Listener::default();
         let [mut encoded_chains, mut encoded_default] =
@@ -59,17 +66,26 @@ impl<'a> Decoder<'a> {
             encoded_default.clear();
         } else {
             reject_if_set(&[
-                ("use_original_dst", message.use_original_dst.is_some_and(|flag| flag.value)),
-                ("filter_chain_matcher", message.filter_chain_matcher.is_some()),
+                (
+                    "use_original_dst",
+                    message.use_original_dst.is_some_and(|flag| flag.value),
+                ),
+                (
+                    "filter_chain_matcher",
+                    message.filter_chain_matcher.is_some(),
+                ),
                 ("fcds_config", message.fcds_config.is_some()),
             ])?;
             inspection = self.inspection(&message)?;
             address = Some(socket_address(message.address).at("address")?);
             if encoded_chains.is_empty() && encoded_default.is_empty() {
-                return invalid("it is empty, and there is no default_filter_chain").at("filter_chains");
+                return invalid("it is empty, and there is no default_filter_chain")
+                    .at("filter_chains");
             }
         }
-        self.budget(Limit::FilterChains).spend(encoded_chains.len()).at("filter_chains")?;
+        self.budget(Limit::FilterChains)
+            .spend(encoded_chains.len())
+            .at("filter_chains")?;
 
         let encoded_default = encoded_default.merged().at("default_filter_chain")?;
         // Chains often have routes of their own, and a map that grows hashes every encoding again.
@@ -78,11 +94,19 @@ impl<'a> Decoder<'a> {
         let mut matchers = Vec::with_capacity(encoded_chains.len());
         let chains = each("filter_chains", encoded_chains, |bytes| {
             let (chain, matcher) = self.chain(bytes, &mut http, &mut tls)?;
-            matchers.push(self.chain_match(matcher, inspection.is_some()).at("filter_chain_match")?);
+            matchers.push(
+                self.chain_match(matcher, inspection.is_some())
+                    .at("filter_chain_match")?,
+            );
             Ok(chain)
         })?;
-        let default_chain = encoded_default.as_ref().map(|bytes| self.chain(bytes, &mut http, &mut tls));
-        let default_chain = default_chain.transpose().at("default_filter_chain")?.map(|(chain, _)| chain);
+        let default_chain = encoded_default
+            .as_ref()
+            .map(|bytes| self.chain(bytes, &mut http, &mut tls));
+        let default_chain = default_chain
+            .transpose()
+            .at("default_filter_chain")?
+            .map(|(chain, _)| chain);
         let (distinct_http, distinct_tls) = (http.distinct, tls.distinct);
 
         let table = match Table::build(&matchers, self.budget(Limit::TableEntries)) {
@@ -113,36 +137,54 @@ impl<'a> Decoder<'a> {
     }
 
     fn inspection(&self, listener: &pb::listener::Listener) -> Result<Option<Inspection>> {
-        each("listener_filters", &listener.listener_filters, |filter| match &filter.config_type {
-            Some(listener_filter::ConfigType::TypedConfig(any))
-                if pb::type_name(&any.type_url) == pb::TLS_INSPECTOR =>
-            {
-                if !self.settings.options.tls_inspector {
-                    return invalid(
-                        "gRFC A36 allows no listener filter; ValidatorBuilder::tls_inspector accepts this one",
-                    );
+        each(
+            "listener_filters",
+            &listener.listener_filters,
+            |filter| match &filter.config_type {
+                Some(listener_filter::ConfigType::TypedConfig(any))
+                    if pb::type_name(&any.type_url) == pb::TLS_INSPECTOR =>
+                {
+                    if !self.settings.options.tls_inspector {
+                        return invalid(
+                            "gRFC A36 allows no listener filter; ValidatorBuilder::tls_inspector accepts this one",
+                        );
+                    }
+                    let inspector: pb::tls_inspector::TlsInspector =
+                        self.decode(&any.value).at("typed_config")?;
+                    reject_if_set(&[
+                        ("filter_disabled", filter.filter_disabled.is_some()),
+                        (
+                            "typed_config.close_connection_on_client_hello_parsing_errors",
+                            inspector.close_connection_on_client_hello_parsing_errors,
+                        ),
+                    ])
                 }
-                let inspector: pb::tls_inspector::TlsInspector = self.decode(&any.value).at("typed_config")?;
-                reject_if_set(&[
-                    ("filter_disabled", filter.filter_disabled.is_some()),
-                    (
-                        "typed_config.close_connection_on_client_hello_parsing_errors",
-                        inspector.close_connection_on_client_hello_parsing_errors,
-                    ),
-                ])
-            }
-            _ => invalid(format_args!("the listener filter {:?} is not supported", filter.name)),
-        })?;
+                _ => invalid(format_args!(
+                    "the listener filter {:?} is not supported",
+                    filter.name
+                )),
+            },
+        )?;
         if listener.listener_filters.is_empty() {
             return Ok(None);
         }
-        let timeout = match listener.listener_filters_timeout.map(|t| (u64::try_from(t.seconds), t.nanos)) {
+        let timeout = match listener
+            .listener_filters_timeout
+            .map(|t| (u64::try_from(t.seconds), t.nanos))
+        {
             None => INSPECTION_TIMEOUT,
             Some((Ok(0), 0)) => Duration::MAX,
-            Some((Ok(seconds), nanos @ 0..1_000_000_000)) => Duration::new(seconds, nanos.unsigned_abs()),
-            Some(_) => return invalid("it is not a positive duration").at("listener_filters_timeout"),
+            Some((Ok(seconds), nanos @ 0..1_000_000_000)) => {
+                Duration::new(seconds, nanos.unsigned_abs())
+            }
+            Some(_) => {
+                return invalid("it is not a positive duration").at("listener_filters_timeout");
+            }
         };
-        Ok(Some(Inspection { timeout, continue_on_timeout: listener.continue_on_listener_filters_timeout }))
+        Ok(Some(Inspection {
+            timeout,
+            continue_on_timeout: listener.continue_on_listener_filters_timeout,
+        }))
     }
 
     fn chain<'b>(
@@ -153,17 +195,32 @@ impl<'a> Decoder<'a> {
     ) -> Result<(FilterChain, pb::listener::FilterChainMatch)> {
         let mut chain = pb::listener::FilterChain::default();
         let [filters] = self.merge_around(&mut chain, bytes, [FILTERS_TAG])?;
-        reject_if_set(&[("use_proxy_proto", chain.use_proxy_proto.is_some_and(|flag| flag.value))])?;
+        reject_if_set(&[(
+            "use_proxy_proto",
+            chain.use_proxy_proto.is_some_and(|flag| flag.value),
+        )])?;
         let mut managers = each("filters", filters, |bytes| self.manager_bytes(bytes))?;
         let Some(manager) = managers.pop().filter(|_| managers.is_empty()) else {
             return invalid("there must be exactly one, an HttpConnectionManager").at("filters");
         };
-        let http = http.get(manager, |bytes| self.http_settings(bytes)).at("filters[0].typed_config")?;
+        let http = http
+            .get(manager, |bytes| self.http_settings(bytes))
+            .at("filters[0].typed_config")?;
         let tls = chain.transport_socket.map(|socket| {
-            tls.get(super::tls::context_bytes(socket)?, |bytes| self.chain_tls(bytes)).at("typed_config")
+            tls.get(super::tls::context_bytes(socket)?, |bytes| {
+                self.chain_tls(bytes)
+            })
+            .at("typed_config")
         });
         let tls = tls.transpose().at("transport_socket")?;
-        Ok((FilterChain { name: chain.name.into(), tls, http }, chain.filter_chain_match.unwrap_or_default()))
+        Ok((
+            FilterChain {
+                name: chain.name.into(),
+                tls,
+                http,
+            },
+            chain.filter_chain_match.unwrap_or_default(),
+        ))
     }
 
     /// The encoded `HttpConnectionManager` in a network filter.
@@ -173,7 +230,10 @@ impl<'a> Decoder<'a> {
         if filter.name.is_empty() {
             return invalid("it is empty").at("name");
         }
-        let is_discovered = matches!(filter.config_type, Some(pb::listener::filter::ConfigType::ConfigDiscovery(_)));
+        let is_discovered = matches!(
+            filter.config_type,
+            Some(pb::listener::filter::ConfigType::ConfigDiscovery(_))
+        );
         reject_if_set(&[("config_discovery", is_discovered)])?;
         let config = match (configs.next(), configs.next(), filter.config_type) {
             (None, ..) => invalid("it is missing"),
@@ -182,9 +242,10 @@ impl<'a> Decoder<'a> {
         };
         match config.at("typed_config")? {
             (type_url, manager) if pb::type_name(type_url) == pb::HCM => Ok(manager),
-            (type_url, _) => {
-                invalid(format_args!("{type_url:?} is not supported; only HttpConnectionManager is")).at("typed_config")
-            }
+            (type_url, _) => invalid(format_args!(
+                "{type_url:?} is not supported; only HttpConnectionManager is"
+            ))
+            .at("typed_config"),
         }
     }
 }
@@ -192,7 +253,10 @@ impl<'a> Decoder<'a> {
 fn socket_address(address: Option<pb::core::Address>) -> Result<(String, Option<u16>)> {
     use pb::core::address::Address;
     use pb::core::socket_address::{PortSpecifier, Protocol};
-    let socket = match address.and_then(|address| address.address).at("socket_address")? {
+    let socket = match address
+        .and_then(|address| address.address)
+        .at("socket_address")?
+    {
         Address::SocketAddress(socket) => socket,
         Address::Pipe(_) => return invalid("only socket_address is supported").at("pipe"),
         Address::EnvoyInternalAddress(_) => {
@@ -206,10 +270,14 @@ fn socket_address(address: Option<pb::core::Address>) -> Result<(String, Option<
         return invalid("only TCP is supported").at("socket_address.protocol");
     }
     let port = match socket.port_specifier {
-        Some(PortSpecifier::NamedPort(_)) => return invalid("use port_value").at("socket_address.named_port"),
-        Some(PortSpecifier::PortValue(port)) => {
-            Some(u16::try_from(port).map_err(|_| format!("{port} is above 65535")).at("socket_address.port_value")?)
+        Some(PortSpecifier::NamedPort(_)) => {
+            return invalid("use port_value").at("socket_address.named_port");
         }
+        Some(PortSpecifier::PortValue(port)) => Some(
+            u16::try_from(port)
+                .map_err(|_| format!("{port} is above 65535"))
+                .at("socket_address.port_value")?,
+        ),
         None => None,
     };
     Ok((socket.address, port))

@@ -57,7 +57,10 @@ impl<'a> Decoder<'a> {
         const RESOURCES_TAG: u32 = 2;
         let mut response = pb::discovery::DiscoveryResponse::default();
         let [resources] = self.merge_around(&mut response, bytes, [RESOURCES_TAG])?;
-        Ok((response, each("resources", resources, |bytes| self.any(bytes))?))
+        Ok((
+            response,
+            each("resources", resources, |bytes| self.any(bytes))?,
+        ))
     }
 
     /// A fresh count, for a limit that applies to each thing alone.
@@ -75,10 +78,14 @@ impl<'a> Decoder<'a> {
     fn any<'b>(&self, bytes: &'b [u8]) -> Result<(&'b str, &'b [u8])> {
         const TYPE_URL_TAG: u32 = 1;
         const VALUE_TAG: u32 = 2;
-        let [mut type_urls, values] = self.merge_around(&mut pb::Any::default(), bytes, [TYPE_URL_TAG, VALUE_TAG])?;
+        let [mut type_urls, values] =
+            self.merge_around(&mut pb::Any::default(), bytes, [TYPE_URL_TAG, VALUE_TAG])?;
         // The last occurrence of a field counts.
         let type_url = type_urls.try_fold("", |_, type_url| str::from_utf8(type_url));
-        Ok((type_url.or_else(invalid).at("type_url")?, values.last().unwrap_or_default()))
+        Ok((
+            type_url.or_else(invalid).at("type_url")?,
+            values.last().unwrap_or_default(),
+        ))
     }
 
     /// Decodes a message in place, but leaves the fields numbered `tags` as bytes, one slice for each element.

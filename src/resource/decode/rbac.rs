@@ -20,7 +20,9 @@ const URI_TEMPLATE: &str = "envoy.extensions.path.match.uri_template.v3.UriTempl
 impl Decoder<'_> {
     pub(super) fn rbac_filter(&mut self, config: pb::rbac_filter::Rbac) -> Result<RbacFilter> {
         reject_if_set(&[("matcher", config.matcher.is_some())])?;
-        let shadow_rules = config.shadow_rules.filter(|_| self.settings.options.shadow_rules);
+        let shadow_rules = config
+            .shadow_rules
+            .filter(|_| self.settings.options.shadow_rules);
         Ok(RbacFilter {
             rules: self.rule_set(config.rules).at("rules")?,
             shadow_rules: self.rule_set(shadow_rules).at("shadow_rules")?,
@@ -39,9 +41,14 @@ impl Decoder<'_> {
         let mut policies = Vec::with_capacity(rules.policies.len());
         // In order, so that the same resource always gets the same NACK.
         for (name, policy) in BTreeMap::from_iter(rules.policies) {
-            policies.push(self.policy(&name, policy).at(format_args!("policies[{name:?}]"))?);
+            policies.push(
+                self.policy(&name, policy)
+                    .at(format_args!("policies[{name:?}]"))?,
+            );
         }
-        let audit = self.audit(rules.audit_logging_options.unwrap_or_default()).at("audit_logging_options")?;
+        let audit = self
+            .audit(rules.audit_logging_options.unwrap_or_default())
+            .at("audit_logging_options")?;
         Ok(Some(Box::new(Rbac::new(allows_on_match, policies, audit))))
     }
 
@@ -51,8 +58,12 @@ impl Decoder<'_> {
             ("checked_condition", policy.checked_condition.is_some()),
         ])?;
         let depth = self.budget(Limit::RuleDepth);
-        let permissions = each("permissions", policy.permissions, |rule| self.permission(rule, depth))?;
-        let principals = each("principals", policy.principals, |rule| self.principal(rule, depth))?;
+        let permissions = each("permissions", policy.permissions, |rule| {
+            self.permission(rule, depth)
+        })?;
+        let principals = each("principals", policy.principals, |rule| {
+            self.principal(rule, depth)
+        })?;
         Ok(RbacPolicy {
             name: name.into(),
             permissions: combine(Rule::Any, permissions),
@@ -63,26 +74,46 @@ impl Decoder<'_> {
     fn permission(&mut self, permission: pb::rbac::Permission, mut depth: Budget) -> Result<Rule> {
         depth.spend(1)?;
         let mut nested = |field, set: pb::rbac::permission::Set| {
-            non_empty(each(field, set.rules, |rule| self.permission(rule, depth))?, field)
+            non_empty(
+                each(field, set.rules, |rule| self.permission(rule, depth))?,
+                field,
+            )
         };
         match permission.rule {
             Some(Permission::Any(flag)) => always(flag),
-            Some(Permission::AndRules(set)) => Ok(combine(Rule::All, nested("and_rules.rules", set)?)),
-            Some(Permission::OrRules(set)) => Ok(combine(Rule::Any, nested("or_rules.rules", set)?)),
-            Some(Permission::NotRule(rule)) => Ok(Rule::Not(self.permission(*rule, depth).at("not_rule")?.into())),
+            Some(Permission::AndRules(set)) => {
+                Ok(combine(Rule::All, nested("and_rules.rules", set)?))
+            }
+            Some(Permission::OrRules(set)) => {
+                Ok(combine(Rule::Any, nested("or_rules.rules", set)?))
+            }
+            Some(Permission::NotRule(rule)) => Ok(Rule::Not(
+                self.permission(*rule, depth).at("not_rule")?.into(),
+            )),
             Some(Permission::Header(header)) => self.header_rule(header).at("header"),
             Some(Permission::UrlPath(path)) => self.path_rule(path).at("url_path.path"),
-            Some(Permission::UriTemplate(config)) => self.template_rule(config).at("uri_template.typed_config"),
-            Some(Permission::DestinationIp(range)) => ip_range(&range).map(Rule::LocalIp).at("destination_ip"),
-            Some(Permission::DestinationPort(port)) => Ok(Rule::LocalPort(port.into()..i64::from(port) + 1)),
-            Some(Permission::DestinationPortRange(range)) => Ok(Rule::LocalPort(range.start.into()..range.end.into())),
-            Some(Permission::RequestedServerName(name)) => {
-                self.string_matcher(name).map(Rule::ServerName).at("requested_server_name")
+            Some(Permission::UriTemplate(config)) => {
+                self.template_rule(config).at("uri_template.typed_config")
             }
+            Some(Permission::DestinationIp(range)) => {
+                ip_range(&range).map(Rule::LocalIp).at("destination_ip")
+            }
+            Some(Permission::DestinationPort(port)) => {
+                Ok(Rule::LocalPort(port.into()..i64::from(port) + 1))
+            }
+            Some(Permission::DestinationPortRange(range)) => {
+                Ok(Rule::LocalPort(range.start.into()..range.end.into()))
+            }
+            Some(Permission::RequestedServerName(name)) => self
+                .string_matcher(name)
+                .map(Rule::ServerName)
+                .at("requested_server_name"),
             Some(Permission::Metadata(metadata)) => Ok(Rule::Metadata(metadata.invert)),
             Some(Permission::Matcher(_)) => unsupported().at("matcher"),
             Some(Permission::SourcedMetadata(_)) => unsupported().at("sourced_metadata"),
-            None => invalid("the rule is unset, or of an unknown kind; set one of any, header, url_path and the like"),
+            None => invalid(
+                "the rule is unset, or of an unknown kind; set one of any, header, url_path and the like",
+            ),
         }
     }
 
@@ -96,23 +127,29 @@ impl Decoder<'_> {
             Some(Principal::Any(flag)) => always(flag),
             Some(Principal::AndIds(set)) => Ok(combine(Rule::All, nested("and_ids.ids", set)?)),
             Some(Principal::OrIds(set)) => Ok(combine(Rule::Any, nested("or_ids.ids", set)?)),
-            Some(Principal::NotId(id)) => Ok(Rule::Not(self.principal(*id, depth).at("not_id")?.into())),
+            Some(Principal::NotId(id)) => {
+                Ok(Rule::Not(self.principal(*id, depth).at("not_id")?.into()))
+            }
             Some(Principal::Header(header)) => self.header_rule(header).at("header"),
             Some(Principal::UrlPath(path)) => self.path_rule(path).at("url_path.path"),
             Some(Principal::SourceIp(range)) => remote(range, "source_ip"),
             Some(Principal::DirectRemoteIp(range)) => remote(range, "direct_remote_ip"),
             Some(Principal::RemoteIp(range)) => remote(range, "remote_ip"),
             Some(Principal::Authenticated(rule)) => {
-                let name = rule.principal_name.map(|name| self.string_matcher(name)).transpose();
-                name.map(Rule::Authenticated).at("authenticated.principal_name")
+                let name = rule
+                    .principal_name
+                    .map(|name| self.string_matcher(name))
+                    .transpose();
+                name.map(Rule::Authenticated)
+                    .at("authenticated.principal_name")
             }
             Some(Principal::Metadata(metadata)) => Ok(Rule::Metadata(metadata.invert)),
             Some(Principal::FilterState(_)) => unsupported().at("filter_state"),
             Some(Principal::SourcedMetadata(_)) => unsupported().at("sourced_metadata"),
             Some(Principal::Custom(_)) => unsupported().at("custom"),
-            None => {
-                invalid("the rule is unset, or of an unknown kind; set one of any, authenticated, header and the like")
-            }
+            None => invalid(
+                "the rule is unset, or of an unknown kind; set one of any, authenticated, header and the like",
+            ),
         }
     }
 
@@ -126,16 +163,23 @@ impl Decoder<'_> {
 
     fn path_rule(&mut self, matcher: pb::matcher::PathMatcher) -> Result<Rule> {
         match matcher.rule {
-            Some(pb::matcher::path_matcher::Rule::Path(path)) => self.string_matcher(path).map(Rule::Path),
+            Some(pb::matcher::path_matcher::Rule::Path(path)) => {
+                self.string_matcher(path).map(Rule::Path)
+            }
             None => invalid("it is missing"),
         }
     }
 
     fn template_rule(&mut self, extension: pb::core::TypedExtensionConfig) -> Result<Rule> {
-        let Some(any) = extension.typed_config.filter(|any| pb::type_name(&any.type_url) == URI_TEMPLATE) else {
+        let Some(any) = extension
+            .typed_config
+            .filter(|any| pb::type_name(&any.type_url) == URI_TEMPLATE)
+        else {
             return invalid(format_args!("it must be an {URI_TEMPLATE}"));
         };
-        let template = self.decode::<pb::uri_template::UriTemplateMatchConfig>(&any.value)?.path_template;
+        let template = self
+            .decode::<pb::uri_template::UriTemplateMatchConfig>(&any.value)?
+            .path_template;
         let regex = uri_template::to_regex(&template)
             .map_err(|cause| format!("{} is invalid: {cause}", crate::text::quoted(&template)));
         self.regex(regex.at("path_template")?).map(Rule::Path)
@@ -150,7 +194,10 @@ impl Decoder<'_> {
             Err(unknown) => return invalid(unknown).at("audit_condition"),
         };
         let loggers = each("logger_configs", options.logger_configs, |logger| {
-            let any = logger.audit_logger.and_then(|config| config.typed_config).at("audit_logger.typed_config")?;
+            let any = logger
+                .audit_logger
+                .and_then(|config| config.typed_config)
+                .at("audit_logger.typed_config")?;
             let (name, config) = match pb::type_name(&any.type_url) {
                 STDOUT_AUDIT_LOG => (STDOUT_LOGGER.to_owned(), None),
                 name if pb::TYPED_STRUCTS.contains(&name) => {
@@ -160,14 +207,28 @@ impl Decoder<'_> {
                 _ => (any.type_url, None),
             };
             let config = pb::struct_to_json(&config.unwrap_or_default()).to_string();
-            match self.settings.options.loggers.get(&name).map(|factory| factory(&config)) {
+            match self
+                .settings
+                .options
+                .loggers
+                .get(&name)
+                .map(|factory| factory(&config))
+            {
                 Some(Ok(built)) => Ok(Some((format!("{name} {config}"), built))),
-                Some(Err(cause)) => invalid(format_args!("the logger {name:?} rejects its configuration: {cause}")),
+                Some(Err(cause)) => invalid(format_args!(
+                    "the logger {name:?} rejects its configuration: {cause}"
+                )),
                 None if logger.is_optional => Ok(None),
-                None => invalid(format_args!("no logger {name:?} is registered, and is_optional is false")),
+                None => invalid(format_args!(
+                    "no logger {name:?} is registered, and is_optional is false"
+                )),
             }
         })?;
-        Ok(Audit { on_allow, on_deny, loggers: loggers.into_iter().flatten().collect() })
+        Ok(Audit {
+            on_allow,
+            on_deny,
+            loggers: loggers.into_iter().flatten().collect(),
+        })
     }
 }
 
@@ -181,12 +242,20 @@ fn combine(operator: fn(Box<[Rule]>) -> Rule, rules: Vec<Rule>) -> Rule {
 
 /// Envoy's API allows only `true`. Reading `false` as "anyone" would fail open.
 fn always(flag: bool) -> Result<Rule> {
-    if flag { Ok(Rule::Always) } else { invalid("it must be true").at("any") }
+    if flag {
+        Ok(Rule::Always)
+    } else {
+        invalid("it must be true").at("any")
+    }
 }
 
 /// Envoy's API asks for a member. An AND of nothing, or the negation of an OR of nothing, matches everyone.
 fn non_empty(rules: Vec<Rule>, field: &str) -> Result<Vec<Rule>> {
-    if rules.is_empty() { invalid("it is empty").at(field) } else { Ok(rules) }
+    if rules.is_empty() {
+        invalid("it is empty").at(field)
+    } else {
+        Ok(rules)
+    }
 }
 
 fn unsupported() -> Result<Rule> {

@@ -7,8 +7,8 @@ use super::http::Config;
 use super::{Decoder, Locate, Result, each, invalid, reject_if_set};
 use crate::matcher::{Place, StringMatcher};
 use crate::policy::{
-    HeaderKey, Lookup, OverrideKeys, Overrides, QueryMatcher, QueryTest, RbacFilter, Route, RouteTable, VirtualHost,
-    is_valid_domain,
+    HeaderKey, Lookup, OverrideKeys, Overrides, QueryMatcher, QueryTest, RbacFilter, Route,
+    RouteTable, VirtualHost, is_valid_domain,
 };
 use crate::resource::pb;
 use crate::resource::pb::route::query_parameter_matcher::QueryParameterMatchSpecifier;
@@ -29,19 +29,30 @@ enum Override {
 
 impl Decoder<'_> {
     /// Also gives the configuration's name.
-    pub(in crate::resource) fn route_table(&mut self, bytes: &[u8]) -> Result<(String, RouteTable)> {
+    pub(in crate::resource) fn route_table(
+        &mut self,
+        bytes: &[u8],
+    ) -> Result<(String, RouteTable)> {
         let mut config = pb::route::RouteConfiguration::default();
         let [hosts] = self.merge_around(&mut config, bytes, [VIRTUAL_HOSTS_TAG])?;
         reject_if_set(&[
             ("vhds", config.vhds.is_some()),
-            ("internal_only_headers", !config.internal_only_headers.is_empty()),
+            (
+                "internal_only_headers",
+                !config.internal_only_headers.is_empty(),
+            ),
             ("route_specifiers", !config.route_specifiers.is_empty()),
         ])?;
         // gRFC A39 does not read this level.
-        self.reject_guards(&config.typed_per_filter_config, "an RBAC override belongs on a virtual host or a route")?;
+        self.reject_guards(
+            &config.typed_per_filter_config,
+            "an RBAC override belongs on a virtual host or a route",
+        )?;
         self.routes.spend(hosts.len()).at("virtual_hosts")?;
         let mut keys = OverrideKeys::default();
-        let hosts = each("virtual_hosts", hosts, |bytes| self.virtual_host(bytes, &mut keys))?;
+        let hosts = each("virtual_hosts", hosts, |bytes| {
+            self.virtual_host(bytes, &mut keys)
+        })?;
         let host_header = Some(&config.vhost_header).filter(|name| !name.is_empty());
         let lookup = Lookup {
             host_header: host_header.map(|name| HeaderKey::new(&name.to_ascii_lowercase()).into()),
@@ -72,30 +83,48 @@ impl Decoder<'_> {
         check_retries(host.retry_policy.as_ref()).at("retry_policy")?;
         let overrides = self.overrides(&host.typed_per_filter_config, keys)?;
         let (mut kept, mut widened_by) = (Vec::with_capacity(routes.len()), None);
-        each("routes", routes, |bytes| self.route(bytes, keys, &mut widened_by).map(|route| kept.extend(route)))?;
+        each("routes", routes, |bytes| {
+            self.route(bytes, keys, &mut widened_by)
+                .map(|route| kept.extend(route))
+        })?;
         Ok(VirtualHost::new(host.name, domains, kept, overrides))
     }
 
     /// `None` for a route that A28 says to skip. `widened_by` is a match field that was ignored,
     /// in this route or an earlier one.
-    fn route(&mut self, bytes: &[u8], keys: &mut OverrideKeys, widened_by: &mut Option<&str>) -> Result<Option<Route>> {
+    fn route(
+        &mut self,
+        bytes: &[u8],
+        keys: &mut OverrideKeys,
+        widened_by: &mut Option<&str>,
+    ) -> Result<Option<Route>> {
         let mut route = pb::route::Route::default();
         self.merge_around(&mut route, bytes, [])?;
         reject_if_set(&[("route_specifiers", !route.route_specifiers.is_empty())])?;
         let matcher = route.r#match.as_mut().at("match")?;
-        let is_separated = matches!(matcher.path_specifier, Some(PathSpecifier::PathSeparatedPrefix(_)));
+        let is_separated = matches!(
+            matcher.path_specifier,
+            Some(PathSpecifier::PathSeparatedPrefix(_))
+        );
         let ignore_case = matcher.case_sensitive.is_some_and(|flag| !flag.value);
-        let text = |place, text: String| StringMatcher::Text { place, text: text.into(), ignore_case };
+        let text = |place, text: String| StringMatcher::Text {
+            place,
+            text: text.into(),
+            ignore_case,
+        };
         let path = match matcher.path_specifier.take() {
             Some(PathSpecifier::Prefix(prefix)) => text(Place::Start, prefix),
             Some(PathSpecifier::PathSeparatedPrefix(prefix)) => {
                 if prefix.is_empty() || prefix.ends_with('/') || prefix.contains(['?', '#']) {
-                    return invalid("it must be a path with no slash at its end").at("match.path_separated_prefix");
+                    return invalid("it must be a path with no slash at its end")
+                        .at("match.path_separated_prefix");
                 }
                 text(Place::Start, prefix)
             }
             Some(PathSpecifier::Path(path)) => text(Place::Whole, path),
-            Some(PathSpecifier::SafeRegex(regex)) => self.regex(regex.regex).at("match.safe_regex")?,
+            Some(PathSpecifier::SafeRegex(regex)) => {
+                self.regex(regex.regex).at("match.safe_regex")?
+            }
             Some(PathSpecifier::ConnectMatcher(_)) => {
                 return invalid("it is not supported").at("match.connect_matcher");
             }
@@ -103,7 +132,10 @@ impl Decoder<'_> {
                 return invalid("it is not supported").at("match.path_match_policy");
             }
             None => {
-                return invalid("one of prefix, path, path_separated_prefix and safe_regex must be set").at("match");
+                return invalid(
+                    "one of prefix, path, path_separated_prefix and safe_regex must be set",
+                )
+                .at("match");
             }
         };
         let headers = each("match.headers", take(&mut matcher.headers), |header| {
@@ -113,12 +145,23 @@ impl Decoder<'_> {
             }
             Ok(header)
         })?;
-        let query = each("match.query_parameters", take(&mut matcher.query_parameters), |it| self.query_matcher(it))?;
-        let fraction = matcher.runtime_fraction.take().map(millionths).transpose().at("match.runtime_fraction")?;
+        let query = each(
+            "match.query_parameters",
+            take(&mut matcher.query_parameters),
+            |it| self.query_matcher(it),
+        )?;
+        let fraction = matcher
+            .runtime_fraction
+            .take()
+            .map(millionths)
+            .transpose()
+            .at("match.runtime_fraction")?;
         if let Some(Action::Route(action)) = &route.action
             && !check_forwarding(action).at("route")?
         {
-            return self.check_skipped(&route.typed_per_filter_config).map(|()| None);
+            return self
+                .check_skipped(&route.typed_per_filter_config)
+                .map(|()| None);
         }
 
         let overrides = self.overrides(&route.typed_per_filter_config, keys)?;
@@ -128,7 +171,11 @@ impl Decoder<'_> {
             ("filter_state", !matcher.filter_state.is_empty()),
             ("cookies", !matcher.cookies.is_empty()),
         ];
-        *widened_by = ignored.iter().find(|(_, is_set)| *is_set).map(|(field, _)| *field).or(*widened_by);
+        *widened_by = ignored
+            .iter()
+            .find(|(_, is_set)| *is_set)
+            .map(|(field, _)| *field)
+            .or(*widened_by);
         // A widened route would apply its own override to other requests, or hide a later one.
         if let Some(field) = widened_by.filter(|_| !overrides.0.is_empty()) {
             return invalid(format_args!(
@@ -150,46 +197,72 @@ impl Decoder<'_> {
         }))
     }
 
-    fn query_matcher(&mut self, parameter: pb::route::QueryParameterMatcher) -> Result<QueryMatcher> {
+    fn query_matcher(
+        &mut self,
+        parameter: pb::route::QueryParameterMatcher,
+    ) -> Result<QueryMatcher> {
         if parameter.name.is_empty() {
             return invalid("it is empty").at("name");
         }
         let test = match parameter.query_parameter_match_specifier {
             None => QueryTest::Present(true),
-            Some(QueryParameterMatchSpecifier::PresentMatch(is_present)) => QueryTest::Present(is_present),
+            Some(QueryParameterMatchSpecifier::PresentMatch(is_present)) => {
+                QueryTest::Present(is_present)
+            }
             Some(QueryParameterMatchSpecifier::StringMatch(matcher)) => {
                 QueryTest::Value(self.string_matcher(matcher).at("string_match")?)
             }
         };
-        Ok(QueryMatcher { name: parameter.name, test })
+        Ok(QueryMatcher {
+            name: parameter.name,
+            test,
+        })
     }
 
     /// A skipped route's requests go to a later one, and so would escape its override.
     fn check_skipped(&self, configs: &HashMap<String, pb::Any>) -> Result<()> {
-        self.reject_guards(configs, "gRFC A28 skips a route with this action, so its RBAC override would not apply")
+        self.reject_guards(
+            configs,
+            "gRFC A28 skips a route with this action, so its RBAC override would not apply",
+        )
     }
 
     /// For overrides that are never read: an authorization policy must not vanish.
     fn reject_guards(&self, configs: &HashMap<String, pb::Any>, reason: &str) -> Result<()> {
         for (name, any) in sorted(configs) {
-            let config = self.unwrap_override(any).and_then(|(config, _)| self.classify(&config));
-            if !matches!(config, Ok((Config::Router | Config::ClientOnly | Config::Unknown, _))) {
+            let config = self
+                .unwrap_override(any)
+                .and_then(|(config, _)| self.classify(&config));
+            if !matches!(
+                config,
+                Ok((Config::Router | Config::ClientOnly | Config::Unknown, _))
+            ) {
                 return invalid(reason).at(format_args!("{OVERRIDES}[{name:?}]"));
             }
         }
         Ok(())
     }
 
-    fn overrides(&mut self, configs: &HashMap<String, pb::Any>, keys: &mut OverrideKeys) -> Result<Overrides> {
+    fn overrides(
+        &mut self,
+        configs: &HashMap<String, pb::Any>,
+        keys: &mut OverrideKeys,
+    ) -> Result<Overrides> {
         if configs.is_empty() {
             return Ok(Overrides::default());
         }
         let mut overrides = Vec::new();
         for (name, any) in sorted(configs) {
-            match self.filter_override(any).at(format_args!("{OVERRIDES}[{name:?}]"))? {
+            match self
+                .filter_override(any)
+                .at(format_args!("{OVERRIDES}[{name:?}]"))?
+            {
                 Override::Rbac(filter) => {
                     let unused = keys.rbac.len() as u32;
-                    overrides.push((*keys.rbac.entry(name.as_str().into()).or_insert(unused), filter));
+                    overrides.push((
+                        *keys.rbac.entry(name.as_str().into()).or_insert(unused),
+                        filter,
+                    ));
                 }
                 Override::ClientOnly => _ = keys.client_only.insert(name.as_str().into()),
                 Override::Ignored => {}
@@ -204,12 +277,19 @@ impl Decoder<'_> {
         match self.classify(&any)? {
             (Config::RbacOverride, _) => {
                 let config: pb::rbac_filter::RbacPerRoute = self.decode(&any.value)?;
-                Ok(Override::Rbac(self.rbac_filter(config.rbac.unwrap_or_default()).at("rbac")?))
+                Ok(Override::Rbac(
+                    self.rbac_filter(config.rbac.unwrap_or_default())
+                        .at("rbac")?,
+                ))
             }
-            (Config::Rbac | Config::Router, name) => invalid(format_args!("{name} cannot be used as an override")),
+            (Config::Rbac | Config::Router, name) => {
+                invalid(format_args!("{name} cannot be used as an override"))
+            }
             (Config::ClientOnly, _) => Ok(Override::ClientOnly),
             (Config::Unknown, _) if is_optional => Ok(Override::Ignored),
-            (Config::Unknown, name) => invalid(format_args!("{name:?} is not supported, and is_optional is false")),
+            (Config::Unknown, name) => invalid(format_args!(
+                "{name:?} is not supported, and is_optional is false"
+            )),
         }
     }
 
@@ -236,7 +316,9 @@ fn millionths(fraction: pb::core::RuntimeFractionalPercent) -> Result<u32> {
         0 => 10_000,
         1 => 100,
         2 => 1,
-        unknown => return invalid(format_args!("unknown value {unknown}")).at("default_value.denominator"),
+        unknown => {
+            return invalid(format_args!("unknown value {unknown}")).at("default_value.denominator");
+        }
     };
     Ok(fraction.numerator.saturating_mul(scale))
 }
@@ -246,7 +328,10 @@ fn check_forwarding(action: &pb::route::RouteAction) -> Result<bool> {
     match &action.cluster_specifier {
         None | Some(ClusterSpecifier::ClusterHeader(_)) => return Ok(false),
         Some(ClusterSpecifier::WeightedClusters(weighted)) => {
-            let weights = weighted.clusters.iter().filter_map(|cluster| cluster.weight);
+            let weights = weighted
+                .clusters
+                .iter()
+                .filter_map(|cluster| cluster.weight);
             let total: u64 = weights.map(|weight| u64::from(weight.value)).sum();
             if total == 0 || total > u32::MAX.into() {
                 return invalid(format_args!("the weights sum to {total}")).at("weighted_clusters");
@@ -254,7 +339,9 @@ fn check_forwarding(action: &pb::route::RouteAction) -> Result<bool> {
         }
         Some(_) => {}
     }
-    check_retries(action.retry_policy.as_ref()).at("retry_policy").map(|()| true)
+    check_retries(action.retry_policy.as_ref())
+        .at("retry_policy")
+        .map(|()| true)
 }
 
 fn check_retries(policy: Option<&pb::route::RetryPolicy>) -> Result<()> {
@@ -265,7 +352,8 @@ fn check_retries(policy: Option<&pb::route::RetryPolicy>) -> Result<()> {
     let is_positive = |interval: pb::known::Duration| (interval.seconds, interval.nanos) > (0, 0);
     match &policy.retry_back_off {
         Some(pause)
-            if !(pause.base_interval.is_some_and(is_positive) && pause.max_interval.is_none_or(is_positive)) =>
+            if !(pause.base_interval.is_some_and(is_positive)
+                && pause.max_interval.is_none_or(is_positive)) =>
         {
             invalid("its intervals must be positive").at("retry_back_off")
         }

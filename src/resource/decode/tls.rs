@@ -3,7 +3,9 @@
 use super::{Decoder, Locate, Result, invalid, reject_if_set};
 use crate::resource::pb;
 use crate::resource::pb::core::transport_socket::ConfigType;
-use crate::resource::pb::tls::common_tls_context::{CertificateProviderInstance, ValidationContextType};
+use crate::resource::pb::tls::common_tls_context::{
+    CertificateProviderInstance, ValidationContextType,
+};
 use crate::resource::pb::tls::downstream_tls_context::OcspStaplePolicy;
 use crate::resource::pb::tls::{CertificateProviderPluginInstance, CertificateValidationContext};
 use crate::tls::{ChainTls, Source};
@@ -11,10 +13,17 @@ use crate::tls::{ChainTls, Source};
 /// The encoded `DownstreamTlsContext` in a transport socket.
 pub(super) fn context_bytes(socket: pb::core::TransportSocket) -> Result<Vec<u8>> {
     if socket.name != pb::TLS_SOCKET_NAME {
-        return invalid(format_args!("{:?} is not {}", socket.name, pb::TLS_SOCKET_NAME)).at("name");
+        return invalid(format_args!(
+            "{:?} is not {}",
+            socket.name,
+            pb::TLS_SOCKET_NAME
+        ))
+        .at("name");
     }
     match socket.config_type {
-        Some(ConfigType::TypedConfig(any)) if pb::type_name(&any.type_url) == pb::TLS_CONTEXT => Ok(any.value),
+        Some(ConfigType::TypedConfig(any)) if pb::type_name(&any.type_url) == pb::TLS_CONTEXT => {
+            Ok(any.value)
+        }
         _ => invalid("it must be a DownstreamTlsContext").at("typed_config"),
     }
 }
@@ -23,40 +32,64 @@ impl Decoder<'_> {
     pub(super) fn chain_tls(&self, bytes: &[u8]) -> Result<ChainTls> {
         let context: pb::tls::DownstreamTlsContext = self.decode(bytes)?;
         reject_if_set(&[
-            ("require_sni", context.require_sni.is_some_and(|flag| flag.value)),
-            ("ocsp_staple_policy", context.ocsp_staple_policy != OcspStaplePolicy::LenientStapling as i32),
+            (
+                "require_sni",
+                context.require_sni.is_some_and(|flag| flag.value),
+            ),
+            (
+                "ocsp_staple_policy",
+                context.ocsp_staple_policy != OcspStaplePolicy::LenientStapling as i32,
+            ),
         ])?;
-        let (identity, roots) =
-            self.sources(context.common_tls_context.at("common_tls_context")?).at("common_tls_context")?;
-        let required = context.require_client_certificate.is_some_and(|flag| flag.value);
+        let (identity, roots) = self
+            .sources(context.common_tls_context.at("common_tls_context")?)
+            .at("common_tls_context")?;
+        let required = context
+            .require_client_certificate
+            .is_some_and(|flag| flag.value);
         if required && roots.is_none() {
-            return invalid("it is true, but there is no validation context").at("require_client_certificate");
+            return invalid("it is true, but there is no validation context")
+                .at("require_client_certificate");
         }
-        let crypto = self.settings.crypto.clone().map_err(|error| error.to_string())?;
+        let crypto = self
+            .settings
+            .crypto
+            .clone()
+            .map_err(|error| error.to_string())?;
         Ok(ChainTls::new(identity, roots, required, crypto))
     }
 
     fn sources(&self, common: pb::tls::CommonTlsContext) -> Result<(Source, Option<Source>)> {
         reject_if_set(&[
             ("tls_params", common.tls_params.is_some()),
-            ("custom_tls_certificate_selector", common.custom_tls_certificate_selector.is_some()),
+            (
+                "custom_tls_certificate_selector",
+                common.custom_tls_certificate_selector.is_some(),
+            ),
             ("custom_handshaker", common.custom_handshaker.is_some()),
         ])?;
-        let identity =
-            match (common.tls_certificate_provider_instance, common.tls_certificate_certificate_provider_instance) {
-                (Some(current), _) => self.source(current).at("tls_certificate_provider_instance")?,
-                (None, Some(old)) => self.source(modern(old)).at("tls_certificate_certificate_provider_instance")?,
-                (None, None) => {
-                    let instead = if !common.tls_certificates.is_empty() {
-                        "; the inline tls_certificates are not supported"
-                    } else if !common.tls_certificate_sds_secret_configs.is_empty() {
-                        "; tls_certificate_sds_secret_configs (SDS) is not supported"
-                    } else {
-                        ""
-                    };
-                    return invalid(format_args!("it is missing{instead}")).at("tls_certificate_provider_instance");
-                }
-            };
+        let identity = match (
+            common.tls_certificate_provider_instance,
+            common.tls_certificate_certificate_provider_instance,
+        ) {
+            (Some(current), _) => self
+                .source(current)
+                .at("tls_certificate_provider_instance")?,
+            (None, Some(old)) => self
+                .source(modern(old))
+                .at("tls_certificate_certificate_provider_instance")?,
+            (None, None) => {
+                let instead = if !common.tls_certificates.is_empty() {
+                    "; the inline tls_certificates are not supported"
+                } else if !common.tls_certificate_sds_secret_configs.is_empty() {
+                    "; tls_certificate_sds_secret_configs (SDS) is not supported"
+                } else {
+                    ""
+                };
+                return invalid(format_args!("it is missing{instead}"))
+                    .at("tls_certificate_provider_instance");
+            }
+        };
         let roots = match common.validation_context_type {
             None => return Ok((identity, None)),
             Some(ValidationContextType::ValidationContext(context)) => {
@@ -69,9 +102,9 @@ impl Decoder<'_> {
                 self.roots(combined.default_validation_context.unwrap_or_default(), old)
                     .at("combined_validation_context.default_validation_context")
             }
-            Some(ValidationContextType::ValidationContextCertificateProviderInstance(old)) => {
-                self.source(modern(old)).at("validation_context_certificate_provider_instance")
-            }
+            Some(ValidationContextType::ValidationContextCertificateProviderInstance(old)) => self
+                .source(modern(old))
+                .at("validation_context_certificate_provider_instance"),
             Some(ValidationContextType::ValidationContextSdsSecretConfig(_)) => {
                 invalid("SDS is not supported").at("validation_context_sds_secret_config")
             }
@@ -82,27 +115,59 @@ impl Decoder<'_> {
         Ok((identity, Some(roots?)))
     }
 
-    fn roots(&self, context: CertificateValidationContext, old: Option<CertificateProviderInstance>) -> Result<Source> {
-        let requires_timestamp = context.require_signed_certificate_timestamp.is_some_and(|flag| flag.value);
+    fn roots(
+        &self,
+        context: CertificateValidationContext,
+        old: Option<CertificateProviderInstance>,
+    ) -> Result<Source> {
+        let requires_timestamp = context
+            .require_signed_certificate_timestamp
+            .is_some_and(|flag| flag.value);
         reject_if_set(&[
-            ("verify_certificate_spki", !context.verify_certificate_spki.is_empty()),
-            ("verify_certificate_hash", !context.verify_certificate_hash.is_empty()),
-            ("match_subject_alt_names", !context.match_subject_alt_names.is_empty()),
-            ("match_typed_subject_alt_names", !context.match_typed_subject_alt_names.is_empty()),
+            (
+                "verify_certificate_spki",
+                !context.verify_certificate_spki.is_empty(),
+            ),
+            (
+                "verify_certificate_hash",
+                !context.verify_certificate_hash.is_empty(),
+            ),
+            (
+                "match_subject_alt_names",
+                !context.match_subject_alt_names.is_empty(),
+            ),
+            (
+                "match_typed_subject_alt_names",
+                !context.match_typed_subject_alt_names.is_empty(),
+            ),
             ("require_signed_certificate_timestamp", requires_timestamp),
             ("crl", context.crl.is_some()),
-            ("custom_validator_config", context.custom_validator_config.is_some()),
+            (
+                "custom_validator_config",
+                context.custom_validator_config.is_some(),
+            ),
             ("max_verify_depth", context.max_verify_depth.is_some()),
         ])?;
         let field = "ca_certificate_provider_instance";
-        self.source(context.ca_certificate_provider_instance.or(old.map(modern)).at(field)?).at(field)
+        self.source(
+            context
+                .ca_certificate_provider_instance
+                .or(old.map(modern))
+                .at(field)?,
+        )
+        .at(field)
     }
 
     fn source(&self, named: CertificateProviderPluginInstance) -> Result<Source> {
         let instance = named.instance_name;
-        let provider = match (self.settings.providers.get(&instance), &self.settings.options.any_provider) {
+        let provider = match (
+            self.settings.providers.get(&instance),
+            &self.settings.options.any_provider,
+        ) {
             (Some(Ok(provider)), _) | (_, Some(provider)) => provider.clone(),
-            (Some(Err(cause)), None) => return invalid(format_args!("{instance:?} is unusable: {cause}")),
+            (Some(Err(cause)), None) => {
+                return invalid(format_args!("{instance:?} is unusable: {cause}"));
+            }
             (None, None) => {
                 let known: Vec<_> = self.settings.providers.keys().collect();
                 return invalid(format_args!(
@@ -110,10 +175,17 @@ impl Decoder<'_> {
                 ));
             }
         };
-        Ok(Source { instance, certificate: named.certificate_name, provider })
+        Ok(Source {
+            instance,
+            certificate: named.certificate_name,
+            provider,
+        })
     }
 }
 
 fn modern(old: CertificateProviderInstance) -> CertificateProviderPluginInstance {
-    CertificateProviderPluginInstance { instance_name: old.instance_name, certificate_name: old.certificate_name }
+    CertificateProviderPluginInstance {
+        instance_name: old.instance_name,
+        certificate_name: old.certificate_name,
+    }
 }

@@ -74,14 +74,25 @@ pub(super) fn merge_around<'b, const N: usize>(
         if needs_counting {
             count_fields(run, 0, fields)?;
         }
-        Ok(if run.is_empty() { Ok(()) } else { message.merge(run) }?)
+        Ok(if run.is_empty() {
+            Ok(())
+        } else {
+            message.merge(run)
+        }?)
     };
-    let mut lists = tags.map(|tag| Elements { next: &[], rest: &[], tag: tag.into(), count: 0 });
+    let mut lists = tags.map(|tag| Elements {
+        next: &[],
+        rest: &[],
+        tag: tag.into(),
+        count: 0,
+    });
     // `run` starts at the first field that has been neither merged nor set aside.
     let (mut run, mut rest) = (bytes, bytes);
     while N > 0 && !rest.is_empty() {
         let field = rest;
-        let Some((tag, payload)) = next_field(&mut rest) else { return invalid("it is not valid protobuf") };
+        let Some((tag, payload)) = next_field(&mut rest) else {
+            return invalid("it is not valid protobuf");
+        };
         if let Some((list, element)) = lists.iter_mut().find(|list| list.tag == tag).zip(payload) {
             merge(&run[..run.len() - field.len()], &mut fields)?;
             fields.spend(1)?;

@@ -44,7 +44,10 @@ impl Alarms {
         if let Some(rejection) = self.running.as_deref().and_then(RunningRpc::revocation) {
             return Err(rejection);
         }
-        if self.next_deadline().is_some_and(|deadline| deadline <= Instant::now()) {
+        if self
+            .next_deadline()
+            .is_some_and(|deadline| deadline <= Instant::now())
+        {
             return Err(Rejection::DeadlineExceeded);
         }
         if connection.tracked().drain.phase() == Phase::Closed {
@@ -54,12 +57,22 @@ impl Alarms {
     }
 
     /// Waits until the request must end.
-    pub(super) fn poll(&mut self, connection: &ConnectionInfo, cx: &mut Context<'_>) -> Poll<Rejection> {
-        if let Some(rejection) = self.running.as_ref().and_then(|rpc| rpc.poll_revoked(Side::Response, cx)) {
+    pub(super) fn poll(
+        &mut self,
+        connection: &ConnectionInfo,
+        cx: &mut Context<'_>,
+    ) -> Poll<Rejection> {
+        if let Some(rejection) = self
+            .running
+            .as_ref()
+            .and_then(|rpc| rpc.poll_revoked(Side::Response, cx))
+        {
             return Poll::Ready(rejection);
         }
         let deadline = self.next_deadline();
-        let timer = self.timer.get_or_insert_with(|| Box::pin(expiry(deadline, connection.clone())));
+        let timer = self
+            .timer
+            .get_or_insert_with(|| Box::pin(expiry(deadline, connection.clone())));
         timer.as_mut().poll(cx)
     }
 

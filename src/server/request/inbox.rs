@@ -68,7 +68,9 @@ impl Inbox {
             is_wanted: true,
             discarded: 0,
             // h2 has checked it.
-            unread: headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok()),
+            unread: headers
+                .get(CONTENT_LENGTH)
+                .and_then(|length| length.to_str().ok()?.parse().ok()),
             max_trailer_bytes,
             task: None,
             reader: None,
@@ -114,8 +116,13 @@ impl Inbox {
                 mail.abandon();
             }
             mail.collect(cx);
-            let expects_more = mail.is_open && mail.discarded.wrapping_sub(discarded_before) < MAX_LINGER_BYTES;
-            if expects_more { Poll::Pending } else { Poll::Ready(()) }
+            let expects_more =
+                mail.is_open && mail.discarded.wrapping_sub(discarded_before) < MAX_LINGER_BYTES;
+            if expects_more {
+                Poll::Pending
+            } else {
+                Poll::Ready(())
+            }
         });
         // Boxed, or every request would have room for a timer that few need.
         let _ = Box::pin(tokio::time::timeout(LINGER, settled)).await;
@@ -152,7 +159,9 @@ impl Mail {
 
     /// The next data from h2. When there is no more, `ending` has been set.
     fn poll_stream(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
-        let Some(stream) = self.stream.as_mut().filter(|_| self.is_open) else { return Poll::Ready(None) };
+        let Some(stream) = self.stream.as_mut().filter(|_| self.is_open) else {
+            return Poll::Ready(None);
+        };
         let trailers = match ready!(stream.poll_data(cx)) {
             Some(Ok(data)) => return Poll::Ready(Some(data)),
             Some(Err(error)) => Err(error),
@@ -161,8 +170,12 @@ impl Mail {
         self.is_open = false;
         self.ending.get_or_insert(match trailers {
             Ok(None) => Ending::Complete,
-            Ok(Some(trailers)) if fields_size(&trailers) <= self.max_trailer_bytes => Ending::Trailers(trailers.into()),
-            Ok(Some(_)) => Ending::Failed(Status::resource_exhausted("the trailers are larger than the server allows")),
+            Ok(Some(trailers)) if fields_size(&trailers) <= self.max_trailer_bytes => {
+                Ending::Trailers(trailers.into())
+            }
+            Ok(Some(_)) => Ending::Failed(Status::resource_exhausted(
+                "the trailers are larger than the server allows",
+            )),
             Err(error) => Ending::Failed(Status::from_error(error.into())),
         });
         Poll::Ready(None)
@@ -176,7 +189,9 @@ impl Mail {
         if self.ending.is_some() {
             return Poll::Ready(None);
         }
-        let Some(task) = self.task.take() else { return self.poll_stream(cx) };
+        let Some(task) = self.task.take() else {
+            return self.poll_stream(cx);
+        };
         let polled = self.poll_stream(&mut Context::from_waker(&task));
         if polled.is_pending() {
             self.reader = Some(cx.waker().clone());
@@ -210,11 +225,16 @@ impl http_body::Body for RequestBody {
     type Data = Bytes;
     type Error = Status;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         let mut mail = self.0.lock();
         if let Some(data) = ready!(mail.poll_data(cx)) {
             mail.release(data.len());
-            mail.unread = mail.unread.map(|unread| unread.saturating_sub(data.len() as u64));
+            mail.unread = mail
+                .unread
+                .map(|unread| unread.saturating_sub(data.len() as u64));
             return Poll::Ready(Some(Ok(Frame::data(data))));
         }
         Poll::Ready(match mail.ending.replace(Ending::Complete) {
@@ -232,12 +252,19 @@ impl http_body::Body for RequestBody {
         match mail.ending {
             Some(Ending::Complete) => mail.backlog.is_empty(),
             Some(Ending::Trailers(_) | Ending::Failed(_)) => false,
-            None => mail.backlog.is_empty() && mail.stream.as_ref().is_some_and(RecvStream::is_end_stream),
+            None => {
+                mail.backlog.is_empty()
+                    && mail.stream.as_ref().is_some_and(RecvStream::is_end_stream)
+            }
         }
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.0.lock().unread.map(SizeHint::with_exact).unwrap_or_default()
+        self.0
+            .lock()
+            .unread
+            .map(SizeHint::with_exact)
+            .unwrap_or_default()
     }
 }
 

@@ -46,8 +46,15 @@ pub(super) struct Requests {
 
 impl Requests {
     pub(super) fn new(connection: ConnectionInfo, options: Arc<Options>) -> Arc<Self> {
-        let places = options.concurrency_limit.map(|limit| Box::new(Semaphore::new(limit)));
-        Arc::new(Self { connection, options, places, unanswered: AtomicUsize::new(0) })
+        let places = options
+            .concurrency_limit
+            .map(|limit| Box::new(Semaphore::new(limit)));
+        Arc::new(Self {
+            connection,
+            options,
+            places,
+            unanswered: AtomicUsize::new(0),
+        })
     }
 
     /// Whether any has yet to give h2 the end of its response.
@@ -76,7 +83,12 @@ impl Requests {
             if let Err(stop) = exchange.run(service, &mut head).await {
                 exchange.end_early(stop);
             }
-            let Exchange { requests, inbox, outbox, .. } = exchange;
+            let Exchange {
+                requests,
+                inbox,
+                outbox,
+                ..
+            } = exchange;
             drop((outbox, requests));
             inbox.finish().await;
         });
@@ -130,43 +142,72 @@ impl From<h2::Error> for Stop {
 }
 
 impl Exchange {
-    async fn run<S: GrpcService>(&mut self, mut service: S, head: &mut Option<Parts>) -> Result<(), Stop> {
+    async fn run<S: GrpcService>(
+        &mut self,
+        mut service: S,
+        head: &mut Option<Parts>,
+    ) -> Result<(), Stop> {
         let requests = self.requests.0.clone();
         let response = {
             let (request, span) = self.admit(head.take().ok_or(Stop::Abandoned)?)?;
             let _place = match &requests.places {
                 None => None,
-                Some(places) if requests.options.load_shed => {
-                    Some(places.try_acquire().map_err(|_| Stop::Rejected(Rejection::Overloaded))?)
-                }
+                Some(places) if requests.options.load_shed => Some(
+                    places
+                        .try_acquire()
+                        .map_err(|_| Stop::Rejected(Rejection::Overloaded))?,
+                ),
                 Some(places) => {
                     let mut turn = Box::pin(places.acquire());
-                    Some(self.wait(|_, cx| turn.as_mut().poll(cx)).await?.map_err(|_| Stop::Abandoned)?)
+                    Some(
+                        self.wait(|_, cx| turn.as_mut().poll(cx))
+                            .await?
+                            .map_err(|_| Stop::Abandoned)?,
+                    )
                 }
             };
             let readiness = self.wait(|_, cx| match span.in_scope(|| service.poll_rpc_ready(cx)) {
-                Poll::Pending if requests.options.load_shed => Poll::Ready(Err(Stop::Rejected(Rejection::Overloaded))),
+                Poll::Pending if requests.options.load_shed => {
+                    Poll::Ready(Err(Stop::Rejected(Rejection::Overloaded)))
+                }
                 readiness => readiness.map_err(Stop::Failed),
             });
             readiness.await??;
             let mut handler = pin!(span.in_scope(|| service.call_rpc(request)).instrument(span));
-            self.wait(|_, cx| handler.as_mut().poll(cx).map_err(|error| Stop::Failed(error.into()))).await??
+            self.wait(|_, cx| {
+                handler
+                    .as_mut()
+                    .poll(cx)
+                    .map_err(|error| Stop::Failed(error.into()))
+            })
+            .await??
         };
         self.send(response).await
     }
 
     /// Lets a request through the gate, and makes it the one that the service gets.
     fn admit(&mut self, mut head: Parts) -> Result<(Request<Body>, Span), Stop> {
-        let Requests { connection, options, .. } = &*self.requests.0;
+        let Requests {
+            connection,
+            options,
+            ..
+        } = &*self.requests.0;
         let admitted = gate::check_size(&head, options.max_header_bytes(), connection)
             .and_then(|()| gate::admit(&mut head, self.protocol, connection));
         let running = admitted.map_err(|rejection| {
-            Stop::Refused(Reply::new(rejection, Some(connection)).response_to(&head, self.protocol).into())
+            Stop::Refused(
+                Reply::new(rejection, Some(connection))
+                    .response_to(&head, self.protocol)
+                    .into(),
+            )
         })?;
         head.extensions.insert(connection.clone());
 
         let head = Request::from_parts(head, ());
-        let span = options.trace.as_ref().map_or_else(Span::none, |trace| trace.0(&head));
+        let span = options
+            .trace
+            .as_ref()
+            .map_or_else(Span::none, |trace| trace.0(&head));
         let body = revocable::request_body(self.inbox.body(), running.as_ref());
         self.alarms.running = running;
         self.outbox.answers_head = head.method() == http::Method::HEAD;
@@ -185,13 +226,21 @@ impl Exchange {
         self.alarms.headers_sent();
 
         while !is_last {
-            let next = self.wait(|_, cx| body.as_mut().poll_frame(cx).map_err(|error| Stop::Failed(error.into())));
+            let next = self.wait(|_, cx| {
+                body.as_mut()
+                    .poll_frame(cx)
+                    .map_err(|error| Stop::Failed(error.into()))
+            });
             let Some(frame) = next.await?.transpose()? else {
                 return Ok(self.outbox.send_data(Bytes::new(), true)?);
             };
             let data = match frame.into_data() {
                 Ok(data) => data,
-                Err(trailers) => return Ok(self.outbox.send_trailers(trailers.into_trailers().unwrap_or_default())?),
+                Err(trailers) => {
+                    return Ok(self
+                        .outbox
+                        .send_trailers(trailers.into_trailers().unwrap_or_default())?);
+                }
             };
             // Only with data in hand: a window that is claimed for nothing can starve another stream.
             if !data.is_empty() {
@@ -200,7 +249,8 @@ impl Exchange {
             is_last = body.is_end_stream();
             self.outbox.send_data(data, is_last)?;
             // A body that is always ready must not keep the worker, or the request's frames, waiting.
-            self.wait(|_, cx| coop::poll_proceed(cx).map(|turn| turn.made_progress())).await?;
+            self.wait(|_, cx| coop::poll_proceed(cx).map(|turn| turn.made_progress()))
+                .await?;
         }
         Ok(())
     }
@@ -220,7 +270,9 @@ impl Exchange {
                 return Poll::Ready(Err(Stop::Abandoned));
             }
             self.inbox.tend(cx);
-            self.alarms.poll(connection, cx).map(|rejection| Err(Stop::Rejected(rejection)))
+            self.alarms
+                .poll(connection, cx)
+                .map(|rejection| Err(Stop::Rejected(rejection)))
         })
     }
 

@@ -35,15 +35,25 @@ enum Stage {
 
 impl Outbox {
     pub(super) fn new(respond: SendResponse<Bytes>) -> Self {
-        Self { stage: Stage::Head(respond), answers_head: false }
+        Self {
+            stage: Stage::Head(respond),
+            answers_head: false,
+        }
     }
 
     pub(super) fn has_begun(&self) -> bool {
         matches!(self.stage, Stage::Body(_))
     }
 
-    pub(super) fn send_head(&mut self, mut head: Parts, length: Option<u64>, is_last: bool) -> Result<(), h2::Error> {
-        let Stage::Head(respond) = &mut self.stage else { return Err(Reason::INTERNAL_ERROR.into()) };
+    pub(super) fn send_head(
+        &mut self,
+        mut head: Parts,
+        length: Option<u64>,
+        is_last: bool,
+    ) -> Result<(), h2::Error> {
+        let Stage::Head(respond) = &mut self.stage else {
+            return Err(Reason::INTERNAL_ERROR.into());
+        };
         remove_hop_by_hop(&mut head.headers);
         if let Some(length) = length {
             head.headers.entry(CONTENT_LENGTH).or_insert(length.into());
@@ -102,7 +112,11 @@ impl Outbox {
         match reply.trailers().filter(|_| protocol == Protocol::Grpc) {
             Some(trailers) => _ = self.send_trailers(trailers),
             // Any other client would take an orderly end for a whole response.
-            None => self.reset(if is_late { Reason::CANCEL } else { Reason::INTERNAL_ERROR }),
+            None => self.reset(if is_late {
+                Reason::CANCEL
+            } else {
+                Reason::INTERNAL_ERROR
+            }),
         }
     }
 
@@ -122,7 +136,8 @@ impl Outbox {
     }
 
     fn is_blocked(&mut self) -> bool {
-        self.poll_room(&mut Context::from_waker(Waker::noop())).is_pending()
+        self.poll_room(&mut Context::from_waker(Waker::noop()))
+            .is_pending()
     }
 
     fn stream(&mut self) -> Result<&mut SendStream<Bytes>, h2::Error> {
@@ -138,8 +153,14 @@ fn remove_hop_by_hop(headers: &mut HeaderMap) {
         return;
     }
     // `connection` names further headers of that kind.
-    let lists = headers.get_all(CONNECTION).iter().filter_map(|list| list.to_str().ok());
-    let named: Vec<HeaderName> = lists.flat_map(|list| list.split(',')).flat_map(|name| name.trim().parse()).collect();
+    let lists = headers
+        .get_all(CONNECTION)
+        .iter()
+        .filter_map(|list| list.to_str().ok());
+    let named: Vec<HeaderName> = lists
+        .flat_map(|list| list.split(','))
+        .flat_map(|name| name.trim().parse())
+        .collect();
     for name in HOP_BY_HOP.iter().chain(&named) {
         headers.remove(name);
     }

@@ -14,12 +14,16 @@ pub(in crate::server) struct Reply {
 }
 
 impl Reply {
-    pub(in crate::server) fn new(rejection: Rejection, connection: Option<&ConnectionInfo>) -> Self {
+    pub(in crate::server) fn new(
+        rejection: Rejection,
+        connection: Option<&ConnectionInfo>,
+    ) -> Self {
         let reason = rejection.describe();
-        let message = match connection.and_then(|connection| connection.tracked().shared.node_id.as_ref()) {
-            Some(node) => format!("{reason} (xDS node {node:?})"),
-            None => reason.to_owned(),
-        };
+        let message =
+            match connection.and_then(|connection| connection.tracked().shared.node_id.as_ref()) {
+                Some(node) => format!("{reason} (xDS node {node:?})"),
+                None => reason.to_owned(),
+            };
         Self { rejection, message }
     }
 
@@ -34,30 +38,51 @@ impl Reply {
     }
 
     /// The response to a request that has not been passed on.
-    pub(in crate::server) fn response_to(&self, head: &Parts, protocol: Protocol) -> Response<String> {
+    pub(in crate::server) fn response_to(
+        &self,
+        head: &Parts,
+        protocol: Protocol,
+    ) -> Response<String> {
         let mut response = self.response(protocol, head.method == Method::HEAD);
-        let target = head.uri.path_and_query().filter(|_| self.rejection == Rejection::Redirect);
-        if let Some(location) = target.and_then(|target| HeaderValue::try_from(target.as_str()).ok()) {
+        let target = head
+            .uri
+            .path_and_query()
+            .filter(|_| self.rejection == Rejection::Redirect);
+        if let Some(location) =
+            target.and_then(|target| HeaderValue::try_from(target.as_str()).ok())
+        {
             response.headers_mut().insert(LOCATION, location);
         }
         response
     }
 
-    pub(in crate::server) fn response(&self, protocol: Protocol, answers_head: bool) -> Response<String> {
+    pub(in crate::server) fn response(
+        &self,
+        protocol: Protocol,
+        answers_head: bool,
+    ) -> Response<String> {
         // These two go to a caller that is only half gRPC, so they carry both statuses, as in grpc-go.
         let has_both = matches!(self.rejection, Rejection::NotPost | Rejection::NotGrpc);
         let mut response = if protocol == Protocol::Grpc || has_both {
             self.status().into_http()
         } else {
-            let mut response = Response::new(if answers_head { String::new() } else { self.message.clone() });
-            response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain"));
+            let mut response = Response::new(if answers_head {
+                String::new()
+            } else {
+                self.message.clone()
+            });
+            response
+                .headers_mut()
+                .insert(CONTENT_TYPE, HeaderValue::from_static("text/plain"));
             response
         };
         if protocol != Protocol::Grpc || has_both {
             *response.status_mut() = statuses(self.rejection).1;
         }
         if self.rejection == Rejection::NotPost {
-            response.headers_mut().insert(ALLOW, HeaderValue::from_static("POST"));
+            response
+                .headers_mut()
+                .insert(ALLOW, HeaderValue::from_static("POST"));
         }
         response
     }
@@ -65,7 +90,10 @@ impl Reply {
 
 fn statuses(rejection: Rejection) -> (Code, StatusCode) {
     match rejection {
-        Rejection::HeadersTooLarge => (Code::ResourceExhausted, StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE),
+        Rejection::HeadersTooLarge => (
+            Code::ResourceExhausted,
+            StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+        ),
         Rejection::NotPost => (Code::Internal, StatusCode::METHOD_NOT_ALLOWED),
         Rejection::NotGrpc => (Code::InvalidArgument, StatusCode::UNSUPPORTED_MEDIA_TYPE),
         Rejection::RelativePath => (Code::Unimplemented, StatusCode::BAD_REQUEST),
@@ -75,7 +103,9 @@ fn statuses(rejection: Rejection) -> (Code, StatusCode) {
         Rejection::RoutesUnusable | Rejection::WrongAction | Rejection::Draining => {
             (Code::Unavailable, StatusCode::SERVICE_UNAVAILABLE)
         }
-        Rejection::Denied | Rejection::NoConnection => (Code::PermissionDenied, StatusCode::FORBIDDEN),
+        Rejection::Denied | Rejection::NoConnection => {
+            (Code::PermissionDenied, StatusCode::FORBIDDEN)
+        }
         Rejection::NoService => (Code::Unimplemented, StatusCode::NOT_FOUND),
         Rejection::Overloaded => (Code::ResourceExhausted, StatusCode::SERVICE_UNAVAILABLE),
         Rejection::DeadlineExceeded => (Code::DeadlineExceeded, StatusCode::GATEWAY_TIMEOUT),

@@ -34,20 +34,28 @@ pub(in crate::server) fn poll_response<E>(
 ) -> Poll<Result<Response<Body>, E>> {
     let Some(running) = rpc else { return poll(cx) };
     if let Some(reply) = revocation(running, Side::Response, cx) {
-        return Poll::Ready(Ok(reply.response_to(&running.head, running.protocol).map(Body::new)));
+        return Poll::Ready(Ok(reply
+            .response_to(&running.head, running.protocol)
+            .map(Body::new)));
     }
     poll(cx).map_ok(|response| response.map(|body| wrap(body, rpc.take(), Side::Response)))
 }
 
 fn wrap(body: Body, rpc: Option<Arc<RunningRpc>>, side: Side) -> Body {
     match rpc {
-        Some(rpc) => Body::new(Revocable { body, rpc, side, has_ended: false }),
+        Some(rpc) => Body::new(Revocable {
+            body,
+            rpc,
+            side,
+            has_ended: false,
+        }),
         None => body,
     }
 }
 
 fn revocation(rpc: &RunningRpc, side: Side, cx: &Context<'_>) -> Option<Reply> {
-    rpc.poll_revoked(side, cx).map(|rejection| Reply::new(rejection, Some(&rpc.connection)))
+    rpc.poll_revoked(side, cx)
+        .map(|rejection| Reply::new(rejection, Some(&rpc.connection)))
 }
 
 struct Revocable {
@@ -61,7 +69,10 @@ impl http_body::Body for Revocable {
     type Data = Bytes;
     type Error = Status;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         if self.has_ended {
             return Poll::Ready(None);
         }
@@ -73,7 +84,12 @@ impl http_body::Body for Revocable {
             return Poll::Ready(Some(Err(reply.status())));
         }
         (self.body, self.has_ended) = (Body::empty(), true);
-        Poll::Ready(Some(reply.trailers().map(Frame::trailers).ok_or_else(|| reply.status())))
+        Poll::Ready(Some(
+            reply
+                .trailers()
+                .map(Frame::trailers)
+                .ok_or_else(|| reply.status()),
+        ))
     }
 
     fn is_end_stream(&self) -> bool {
@@ -83,6 +99,10 @@ impl http_body::Body for Revocable {
     fn size_hint(&self) -> SizeHint {
         // A gRPC response may end early with trailers, which a `content-length` would forbid.
         let may_end_early = self.side == Side::Response && self.rpc.protocol == Protocol::Grpc;
-        if may_end_early { SizeHint::default() } else { self.body.size_hint() }
+        if may_end_early {
+            SizeHint::default()
+        } else {
+            self.body.size_hint()
+        }
     }
 }

@@ -37,7 +37,11 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 type Http2 = h2::server::Connection<Wire, Bytes>;
 
 /// Not an `async fn`, whose future would keep room for the handshake for as long as the connection lives.
-pub(super) fn serve(admitted: Admitted, service: impl GrpcService, server: Arc<Settings>) -> impl Future<Output = ()> {
+pub(super) fn serve(
+    admitted: Admitted,
+    service: impl GrpcService,
+    server: Arc<Settings>,
+) -> impl Future<Output = ()> {
     let mut opening = Some(Box::pin(Session::open(admitted, service, server)));
     let mut session = None;
     poll_fn(move |cx| {
@@ -45,7 +49,9 @@ pub(super) fn serve(admitted: Admitted, service: impl GrpcService, server: Arc<S
             session = ready!(future.as_mut().poll(cx));
             opening = None;
         }
-        session.as_mut().map_or(Poll::Ready(()), |session| session.poll(cx))
+        session
+            .as_mut()
+            .map_or(Poll::Ready(()), |session| session.poll(cx))
     })
 }
 
@@ -76,7 +82,9 @@ impl<S: GrpcService> Session<S> {
         let (connection, handshake) = admitted.establish().await?;
         let info = connection.info().clone();
         let options = &server.options;
-        let old_age = options.max_age.map(|age| Box::pin(tokio::time::sleep(retry::jittered(age, AGE_JITTER))));
+        let old_age = options
+            .max_age
+            .map(|age| Box::pin(tokio::time::sleep(retry::jittered(age, AGE_JITTER))));
         let (wire, traffic) = Wire::new(connection, handshake);
         let opened = tokio::select! {
             biased;
@@ -88,7 +96,8 @@ impl<S: GrpcService> Session<S> {
             Err(error) if error.is_io() => return None,
             Err(_) => {
                 let cause = "its first bytes are not HTTP/2; it may speak HTTP/1.1, or TLS to a plaintext chain";
-                info.tracked().handshake_failed(&std::io::Error::other(cause));
+                info.tracked()
+                    .handshake_failed(&std::io::Error::other(cause));
                 return None;
             }
         };
@@ -137,15 +146,25 @@ impl<S: GrpcService> Session<S> {
         if phase != Phase::Closed {
             return Poll::Pending;
         }
-        self.last_words.get_or_insert_with(|| Box::pin(tokio::time::sleep(LAST_WORDS))).as_mut().poll(cx)
+        self.last_words
+            .get_or_insert_with(|| Box::pin(tokio::time::sleep(LAST_WORDS)))
+            .as_mut()
+            .poll(cx)
     }
 
     /// Starts a drain for old age, and sends the first GOAWAY of any drain.
     fn follow_drain(&mut self, cx: &mut Context<'_>) -> Phase {
         let tracked = self.requests.connection.tracked();
         tracked.drain.reader.register(cx.waker());
-        if self.old_age.take_if(|timer| timer.as_mut().poll(cx).is_ready()).is_some() {
-            tracked.drain(Duration::ZERO, self.requests.options.max_age_grace.unwrap_or(Duration::MAX));
+        if self
+            .old_age
+            .take_if(|timer| timer.as_mut().poll(cx).is_ready())
+            .is_some()
+        {
+            tracked.drain(
+                Duration::ZERO,
+                self.requests.options.max_age_grace.unwrap_or(Duration::MAX),
+            );
         }
         let phase = tracked.drain.phase();
         if phase >= Phase::Draining && self.goodbye == Goodbye::Unsaid {
@@ -190,8 +209,14 @@ impl<S: GrpcService> Session<S> {
             return respond.send_reset(Reason::REFUSED_STREAM);
         }
         // A request that is already cancelled gets no task, so a flood of them runs no handler.
-        if respond.poll_reset(&mut Context::from_waker(Waker::noop())).is_ready() {
-            if self.early_resets.count(self.requests.options.max_pending_resets()) {
+        if respond
+            .poll_reset(&mut Context::from_waker(Waker::noop()))
+            .is_ready()
+        {
+            if self
+                .early_resets
+                .count(self.requests.options.max_pending_resets())
+            {
                 self.say_final_goodbye(Reason::ENHANCE_YOUR_CALM);
             }
             return;
@@ -205,7 +230,9 @@ impl<S: GrpcService> Session<S> {
 
     /// Ready when the client has failed to answer a PING.
     fn poll_pings(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let Some(pings) = &mut self.pings else { return Poll::Pending };
+        let Some(pings) = &mut self.pings else {
+            return Poll::Pending;
+        };
         // No PING can be written any more, and the close has a deadline of its own.
         if self.traffic.is_closing() {
             return Poll::Pending;

@@ -52,39 +52,72 @@ impl Pings {
         if options.keepalive_interval.is_none() && !options.adaptive_window {
             return None;
         }
-        let start = Mark { time: Instant::now(), received: 0 };
+        let start = Mark {
+            time: Instant::now(),
+            received: 0,
+        };
         let keepalive = options.keepalive_interval.map(|interval| Keepalive {
             interval,
             timeout: options.keepalive_timeout(),
             timer: Box::pin(tokio::time::sleep(interval)),
         });
         let window = options.adaptive_window.then(|| AdaptiveWindow::new(start));
-        Some(Box::new(Self { channel: http.ping_pong()?, in_flight: None, heard: start, keepalive, window }))
+        Some(Box::new(Self {
+            channel: http.ping_pong()?,
+            in_flight: None,
+            heard: start,
+            keepalive,
+            window,
+        }))
     }
 
     /// Ready when a PING has gone unanswered for too long. `received` counts all bytes so far.
-    pub(super) fn poll(&mut self, http: &mut Http2, received: u64, cx: &mut Context<'_>) -> Poll<()> {
-        let now = Mark { time: Instant::now(), received };
+    pub(super) fn poll(
+        &mut self,
+        http: &mut Http2,
+        received: u64,
+        cx: &mut Context<'_>,
+    ) -> Poll<()> {
+        let now = Mark {
+            time: Instant::now(),
+            received,
+        };
         if received != self.heard.received {
             self.heard = now;
         }
         // An error means that the connection is ending, which its own poll reports.
-        if let Some(sent) = self.in_flight.take_if(|_| matches!(self.channel.poll_pong(cx), Poll::Ready(Ok(_))))
-            && let Some(size) = self.window.as_mut().and_then(|window| window.measure(sent, now))
+        if let Some(sent) = self
+            .in_flight
+            .take_if(|_| matches!(self.channel.poll_pong(cx), Poll::Ready(Ok(_))))
+            && let Some(size) = self
+                .window
+                .as_mut()
+                .and_then(|window| window.measure(sent, now))
         {
             http.set_target_window_size(connection_window_for(size));
             // It fails while earlier SETTINGS await their ACK, and the next growth makes up for that.
             let _ = http.set_initial_window_size(size);
             cx.waker().wake_by_ref();
         }
-        if self.window.as_ref().is_some_and(|window| window.wants_sample(now)) {
+        if self
+            .window
+            .as_ref()
+            .is_some_and(|window| window.wants_sample(now))
+        {
             self.send(now, cx);
         }
         self.poll_keepalive(now, cx)
     }
 
     fn poll_keepalive(&mut self, now: Mark, cx: &mut Context<'_>) -> Poll<()> {
-        let Some(Keepalive { interval, timeout, timer }) = &mut self.keepalive else { return Poll::Pending };
+        let Some(Keepalive {
+            interval,
+            timeout,
+            timer,
+        }) = &mut self.keepalive
+        else {
+            return Poll::Pending;
+        };
         let silent_at = retry::after(self.heard.time, *interval);
         let due = match self.in_flight {
             // One that measures the window may have been sent long before the silence.
@@ -119,7 +152,11 @@ impl Pings {
 
 impl AdaptiveWindow {
     fn new(start: Mark) -> Self {
-        let mut window = Self { size: FIRST_ADAPTIVE_WINDOW, best_bytes_per_second: 0.0, next_sample: start };
+        let mut window = Self {
+            size: FIRST_ADAPTIVE_WINDOW,
+            best_bytes_per_second: 0.0,
+            next_sample: start,
+        };
         window.plan_sample(start, Duration::ZERO);
         window
     }
@@ -134,7 +171,8 @@ impl AdaptiveWindow {
         let bytes_per_second = bytes as f64 / (answered.time - sent.time).as_secs_f64().max(1e-6);
         // More bytes at no higher rate means that a queue on the way has grown.
         let is_faster = bytes_per_second >= self.best_bytes_per_second;
-        let grows = is_faster && bytes >= u64::from(self.size) * 2 / 3 && self.size < MAX_ADAPTIVE_WINDOW;
+        let grows =
+            is_faster && bytes >= u64::from(self.size) * 2 / 3 && self.size < MAX_ADAPTIVE_WINDOW;
         if grows {
             self.best_bytes_per_second = bytes_per_second;
             self.size = (2 * bytes).min(MAX_ADAPTIVE_WINDOW.into()) as u32;
@@ -145,6 +183,9 @@ impl AdaptiveWindow {
 
     /// Only a client that is filling the window is worth measuring.
     fn plan_sample(&mut self, now: Mark, pause: Duration) {
-        self.next_sample = Mark { time: now.time + pause, received: now.received + u64::from(self.size) / 4 };
+        self.next_sample = Mark {
+            time: now.time + pause,
+            received: now.received + u64::from(self.size) / 4,
+        };
     }
 }

@@ -21,7 +21,10 @@ impl EarlyResets {
     pub(super) fn count(&mut self, largest_burst: usize) -> bool {
         let now = Instant::now();
         if self.period_began.is_none_or(|began| now >= began + PERIOD) {
-            *self = Self { period_began: Some(now), count: 0 };
+            *self = Self {
+                period_began: Some(now),
+                count: 0,
+            };
         }
         self.count += 1;
         self.count > largest_burst.saturating_mul(BURSTS_PER_PERIOD)

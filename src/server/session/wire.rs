@@ -101,11 +101,19 @@ impl Traffic {
 
 impl Wire {
     pub(super) fn new(connection: Connection, handshake: Handshake) -> (Self, Arc<Traffic>) {
-        let traffic = Arc::new(Traffic { is_corked: AtomicBool::new(true), ..Traffic::default() });
+        let traffic = Arc::new(Traffic {
+            is_corked: AtomicBool::new(true),
+            ..Traffic::default()
+        });
         let wire = Self {
             connection,
             traffic: traffic.clone(),
-            preface: Some(Box::new(Preface { seen: 0, settings_length: 0, handshake, timer: None })),
+            preface: Some(Box::new(Preface {
+                seen: 0,
+                settings_length: 0,
+                handshake,
+                timer: None,
+            })),
             held: Some(Vec::with_capacity(MAX_HELD_BYTES / 4)),
             recently_written: 0,
             last_write: Instant::now(),
@@ -115,14 +123,23 @@ impl Wire {
         (wire, traffic)
     }
 
-    fn poll_read_preface(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read_preface(
+        &mut self,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         let before = buf.filled().len();
         // h2 asks for the magic string alone, which would take a system call of its own.
         if self.connection.poll_read_with_more(cx, buf)?.is_ready() {
-            self.preface.take_if(|preface| preface.is_completed_by(&buf.filled()[before..]));
+            self.preface
+                .take_if(|preface| preface.is_completed_by(&buf.filled()[before..]));
             return Poll::Ready(Ok(()));
         }
-        if self.preface.as_mut().is_some_and(|preface| preface.poll_deadline(cx).is_ready()) {
+        if self
+            .preface
+            .as_mut()
+            .is_some_and(|preface| preface.poll_deadline(cx).is_ready())
+        {
             let error = timed_out("the HTTP/2 preface");
             self.connection.info().tracked().handshake_failed(&error);
             return Poll::Ready(Err(error));
@@ -163,18 +180,32 @@ impl Wire {
     /// Waits for the client to close its end. Were ours closed first, the next frame from the client
     /// would bring a TCP reset, and that discards the responses which have not reached it yet.
     fn poll_client_close(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let patience = if self.recently_written <= SURELY_DELIVERED_BYTES { BRIEF_PATIENCE } else { LONG_PATIENCE };
-        let start = || Box::new(Closing { silence: Box::pin(tokio::time::sleep(patience)), discarded: 0 });
+        let patience = if self.recently_written <= SURELY_DELIVERED_BYTES {
+            BRIEF_PATIENCE
+        } else {
+            LONG_PATIENCE
+        };
+        let start = || {
+            Box::new(Closing {
+                silence: Box::pin(tokio::time::sleep(patience)),
+                discarded: 0,
+            })
+        };
         let closing = self.closing.get_or_insert_with(start);
         let mut room = [MaybeUninit::uninit(); 4096];
         while closing.discarded < MAX_CLOSING_BYTES {
             let mut buf = ReadBuf::uninit(&mut room);
             match Pin::new(&mut self.connection).poll_read(cx, &mut buf) {
                 Poll::Pending => return closing.silence.as_mut().poll(cx),
-                Poll::Ready(Ok(())) if !buf.filled().is_empty() => closing.discarded += buf.filled().len(),
+                Poll::Ready(Ok(())) if !buf.filled().is_empty() => {
+                    closing.discarded += buf.filled().len()
+                }
                 Poll::Ready(_) => break,
             }
-            closing.silence.as_mut().reset((Instant::now() + patience).min(self.last_write + MAX_CLOSING_TIME));
+            closing
+                .silence
+                .as_mut()
+                .reset((Instant::now() + patience).min(self.last_write + MAX_CLOSING_TIME));
         }
         Poll::Ready(())
     }
@@ -202,7 +233,11 @@ fn length(bufs: &[IoSlice<'_>]) -> usize {
 }
 
 impl AsyncRead for Wire {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         if self.traffic.is_turn_over() {
             cx.waker().wake_by_ref();
             return Poll::Pending;
@@ -220,7 +255,11 @@ impl AsyncRead for Wire {
 }
 
 impl AsyncWrite for Wire {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(cx, &[IoSlice::new(buf)])
     }
 
@@ -248,7 +287,11 @@ impl AsyncWrite for Wire {
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let holds_on = self.held.is_some() && self.traffic.is_corked.load(Relaxed);
-        if holds_on { Poll::Ready(Ok(())) } else { self.poll_release(cx) }
+        if holds_on {
+            Poll::Ready(Ok(()))
+        } else {
+            self.poll_release(cx)
+        }
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

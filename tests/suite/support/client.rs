@@ -35,28 +35,45 @@ pub(crate) fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
 
 pub(crate) fn root_store(pem: &str) -> Arc<rustls::RootCertStore> {
     let mut roots = rustls::RootCertStore::empty();
-    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem.as_bytes()).map(Result::unwrap));
+    roots.add_parsable_certificates(
+        CertificateDer::pem_slice_iter(pem.as_bytes()).map(Result::unwrap),
+    );
     Arc::new(roots)
 }
 
-pub(crate) fn key_pair(pem: &str, key: &str) -> (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>) {
+pub(crate) fn key_pair(
+    pem: &str,
+    key: &str,
+) -> (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>) {
     (
-        CertificateDer::pem_slice_iter(pem.as_bytes()).map(Result::unwrap).collect(),
+        CertificateDer::pem_slice_iter(pem.as_bytes())
+            .map(Result::unwrap)
+            .collect(),
         PrivateKeyDer::from_pem_slice(key.as_bytes()).unwrap(),
     )
 }
 
 /// With `client_roots`, it requires a client certificate.
-pub(crate) fn server_config(identity: &Certificate, client_roots: Option<&str>) -> rustls::ServerConfig {
-    let builder = rustls::ServerConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions().unwrap();
+pub(crate) fn server_config(
+    identity: &Certificate,
+    client_roots: Option<&str>,
+) -> rustls::ServerConfig {
+    let builder = rustls::ServerConfig::builder_with_provider(crypto())
+        .with_safe_default_protocol_versions()
+        .unwrap();
     let verifier = match client_roots {
         Some(roots) => {
-            rustls::server::WebPkiClientVerifier::builder_with_provider(root_store(roots), crypto()).build().unwrap()
+            rustls::server::WebPkiClientVerifier::builder_with_provider(root_store(roots), crypto())
+                .build()
+                .unwrap()
         }
         None => rustls::server::WebPkiClientVerifier::no_client_auth(),
     };
     let (chain, key) = key_pair(identity.pem(), identity.key_pem());
-    builder.with_client_cert_verifier(verifier).with_single_cert(chain, key).unwrap()
+    builder
+        .with_client_cert_verifier(verifier)
+        .with_single_cert(chain, key)
+        .unwrap()
 }
 
 impl Dial {
@@ -65,15 +82,28 @@ impl Dial {
         if to.ip().is_unspecified() {
             to.set_ip(Ipv4Addr::LOCALHOST.into());
         }
-        Self { to, from: None, tls: None, server_name: "localhost".into(), window: 1 << 20, is_confirmed: true }
+        Self {
+            to,
+            from: None,
+            tls: None,
+            server_name: "localhost".into(),
+            window: 1 << 20,
+            is_confirmed: true,
+        }
     }
 
     pub(crate) fn at(self, ip: &str) -> Self {
-        Self { to: SocketAddr::new(ip.parse().unwrap(), self.to.port()), ..self }
+        Self {
+            to: SocketAddr::new(ip.parse().unwrap(), self.to.port()),
+            ..self
+        }
     }
 
     pub(crate) fn from(self, ip: &str) -> Self {
-        Self { from: Some(ip.parse().unwrap()), ..self }
+        Self {
+            from: Some(ip.parse().unwrap()),
+            ..self
+        }
     }
 
     pub(crate) fn window(self, window: u32) -> Self {
@@ -83,32 +113,51 @@ impl Dial {
     /// Sends no PING when it connects.
     #[allow(dead_code, reason = "the benchmarks use it")]
     pub(crate) fn unconfirmed(self) -> Self {
-        Self { is_confirmed: false, ..self }
+        Self {
+            is_confirmed: false,
+            ..self
+        }
     }
 
     pub(crate) fn server_name(self, name: &str) -> Self {
-        Self { server_name: name.into(), ..self }
+        Self {
+            server_name: name.into(),
+            ..self
+        }
     }
 
     pub(crate) fn identity(self, certificate: &Certificate) -> Self {
-        self.tls(certificate.root_pem(), Some((certificate.pem(), certificate.key_pem())))
+        self.tls(
+            certificate.root_pem(),
+            Some((certificate.pem(), certificate.key_pem())),
+        )
     }
 
     pub(crate) fn tls(self, roots: &str, identity: Option<(&str, &str)>) -> Self {
-        let builder =
-            rustls::ClientConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions().unwrap();
+        let builder = rustls::ClientConfig::builder_with_provider(crypto())
+            .with_safe_default_protocol_versions()
+            .unwrap();
         let builder = builder.with_root_certificates(root_store(roots));
         let mut config = match identity.map(|(pem, key)| key_pair(pem, key)) {
             Some((chain, key)) => builder.with_client_auth_cert(chain, key).unwrap(),
             None => builder.with_no_client_auth(),
         };
         config.alpn_protocols = vec![b"h2".into()];
-        Self { tls: Some(config), ..self }
+        Self {
+            tls: Some(config),
+            ..self
+        }
     }
 
     pub(crate) async fn tcp(&self) -> std::io::Result<TcpStream> {
-        let socket = if self.to.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
-        self.from.map(|ip| socket.bind((ip, 0).into())).transpose()?;
+        let socket = if self.to.is_ipv4() {
+            TcpSocket::new_v4()?
+        } else {
+            TcpSocket::new_v6()?
+        };
+        self.from
+            .map(|ip| socket.bind((ip, 0).into()))
+            .transpose()?;
         socket.set_nodelay(true)?;
         socket.connect(self.to).await
     }
@@ -125,9 +174,18 @@ impl Dial {
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         local: SocketAddr,
     ) -> Result<Client, Failure> {
-        let Some(config) = &self.tls else { return Client::over(stream, local, self).await };
+        let Some(config) = &self.tls else {
+            return Client::over(stream, local, self).await;
+        };
         let connector = tokio_rustls::TlsConnector::from(Arc::new(config.clone()));
-        Client::over(connector.connect(self.server_name.clone().try_into()?, stream).await?, local, self).await
+        Client::over(
+            connector
+                .connect(self.server_name.clone().try_into()?, stream)
+                .await?,
+            local,
+            self,
+        )
+        .await
     }
 
     /// The outcome of a call on a new connection, or `None` if the connection is refused.
@@ -153,7 +211,11 @@ pub(crate) struct Call {
 
 impl Call {
     pub(crate) fn to(path: &str) -> Self {
-        Self { path: path.into(), authority: "echo.test".into(), headers: Vec::new() }
+        Self {
+            path: path.into(),
+            authority: "echo.test".into(),
+            headers: Vec::new(),
+        }
     }
 
     pub(crate) fn unary() -> Self {
@@ -165,7 +227,10 @@ impl Call {
     }
 
     pub(crate) fn authority(self, authority: &str) -> Self {
-        Self { authority: authority.into(), ..self }
+        Self {
+            authority: authority.into(),
+            ..self
+        }
     }
 
     pub(crate) fn header(mut self, name: &str, value: impl AsRef<[u8]>) -> Self {
@@ -188,32 +253,52 @@ impl Client {
         dial: &Dial,
     ) -> Result<Self, Failure> {
         let mut builder = h2::client::Builder::new();
-        builder.initial_window_size(dial.window).initial_connection_window_size(1 << 30);
+        builder
+            .initial_window_size(dial.window)
+            .initial_connection_window_size(1 << 30);
         let (sender, mut driver) = builder.data_frame_budget(usize::MAX).handshake(io).await?;
         let (mut pings, mut connection) = (driver.ping_pong().unwrap(), JoinSet::new());
         connection.spawn(async { _ = driver.await });
         if dial.is_confirmed {
             pings.ping(h2::Ping::opaque()).await?;
         }
-        Ok(Self { local, sender, pings, connection })
+        Ok(Self {
+            local,
+            sender,
+            pings,
+            connection,
+        })
     }
 
     pub(crate) async fn open(&self, call: &Call) -> Result<Stream, Status> {
         let mut request = http::Request::post(format!("http://{}{}", call.authority, call.path));
-        request = request.header("content-type", "application/grpc").header("te", "trailers");
+        request = request
+            .header("content-type", "application/grpc")
+            .header("te", "trailers");
         for (name, value) in &call.headers {
             request = request.header(name, HeaderValue::from_bytes(value).unwrap());
         }
         let mut sender = self.sender.clone().ready().await.map_err(lost)?;
-        let (response, send) = sender.send_request(request.body(()).unwrap(), false).map_err(lost)?;
-        Ok(Stream { send, response: Some(response), body: None, buffer: Vec::new() })
+        let (response, send) = sender
+            .send_request(request.body(()).unwrap(), false)
+            .map_err(lost)?;
+        Ok(Stream {
+            send,
+            response: Some(response),
+            body: None,
+            buffer: Vec::new(),
+        })
     }
 
     /// Any request. It gives the response's head and body, or the error that cut it short.
-    pub(crate) async fn fetch(&self, request: http::Request<&[u8]>) -> Result<http::Response<String>, h2::Error> {
+    pub(crate) async fn fetch(
+        &self,
+        request: http::Request<&[u8]>,
+    ) -> Result<http::Response<String>, h2::Error> {
         let (head, body) = request.into_parts();
         let mut sender = self.sender.clone().ready().await?;
-        let (response, mut send) = sender.send_request(http::Request::from_parts(head, ()), body.is_empty())?;
+        let (response, mut send) =
+            sender.send_request(http::Request::from_parts(head, ()), body.is_empty())?;
         if !body.is_empty() {
             send.send_data(Bytes::copy_from_slice(body), true)?;
         }
@@ -223,7 +308,10 @@ impl Client {
             body.flow_control().release_capacity(data.len())?;
             bytes.extend(data);
         }
-        Ok(http::Response::from_parts(head, String::from_utf8_lossy(&bytes).into()))
+        Ok(http::Response::from_parts(
+            head,
+            String::from_utf8_lossy(&bytes).into(),
+        ))
     }
 
     pub(crate) async fn call(&self, call: &Call, text: &str) -> Result<String, Status> {
@@ -235,7 +323,9 @@ impl Client {
     }
 
     pub(crate) async fn code(&self, call: &Call) -> Code {
-        self.call(call, "hello").await.map_or_else(|status| status.code(), |_| Code::Ok)
+        self.call(call, "hello")
+            .await
+            .map_or_else(|status| status.code(), |_| Code::Ok)
     }
 
     pub(crate) async fn ask(&self, text: &str) -> String {
@@ -261,7 +351,10 @@ impl Client {
 
     pub(crate) async fn closed(&mut self) {
         // Bounded, or a later deadline would close it too. The benchmarks share this file, but not `promptly`.
-        let closed = tokio::time::timeout(std::time::Duration::from_secs(10), self.connection.join_next());
+        let closed = tokio::time::timeout(
+            std::time::Duration::from_secs(10),
+            self.connection.join_next(),
+        );
         closed.await.expect("it should have been closed by now");
     }
 }
@@ -277,8 +370,12 @@ impl Stream {
     /// If the stream is over, `receive` says why.
     pub(crate) fn send(&mut self, text: &str, is_last: bool) {
         let message = Message::from(text).encode_to_vec();
-        let _ =
-            self.send.send_data([&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat().into(), is_last);
+        let _ = self.send.send_data(
+            [&[0][..], &(message.len() as u32).to_be_bytes(), &message]
+                .concat()
+                .into(),
+            is_last,
+        );
     }
 
     /// The next message, or `None` after an OK status.
@@ -290,9 +387,14 @@ impl Stream {
             }
             self.body = Some(body);
         }
-        let Some(body) = &mut self.body else { return Ok(None) };
+        let Some(body) = &mut self.body else {
+            return Ok(None);
+        };
         loop {
-            let end = self.buffer.get(1..5).map(|length| 5 + u32::from_be_bytes(length.try_into().unwrap()) as usize);
+            let end = self
+                .buffer
+                .get(1..5)
+                .map(|length| 5 + u32::from_be_bytes(length.try_into().unwrap()) as usize);
             if let Some(end) = end.filter(|end| *end <= self.buffer.len()) {
                 let frame: Vec<_> = self.buffer.drain(..end).collect();
                 return Ok(Some(Message::decode(&frame[5..]).unwrap().message));
@@ -307,20 +409,34 @@ impl Stream {
 
     pub(crate) async fn echo(&mut self) -> Code {
         self.send("ping", false);
-        self.receive()
-            .await
-            .map_or_else(|status| status.code(), |reply| if reply.is_some() { Code::Ok } else { Code::Aborted })
+        self.receive().await.map_or_else(
+            |status| status.code(),
+            |reply| {
+                if reply.is_some() {
+                    Code::Ok
+                } else {
+                    Code::Aborted
+                }
+            },
+        )
     }
 
     pub(crate) async fn finish(mut self) -> Code {
         let _ = self.send.send_data(Bytes::new(), true);
-        self.receive().await.map_or_else(|status| status.code(), |_| Code::Ok)
+        self.receive()
+            .await
+            .map_or_else(|status| status.code(), |_| Code::Ok)
     }
 }
 
 fn outcome(headers: &HeaderMap) -> Result<Option<String>, Status> {
-    let status = Status::from_header_map(headers).unwrap_or_else(|| Status::unknown("no grpc-status"));
-    if status.code() == Code::Ok { Ok(None) } else { Err(status) }
+    let status =
+        Status::from_header_map(headers).unwrap_or_else(|| Status::unknown("no grpc-status"));
+    if status.code() == Code::Ok {
+        Ok(None)
+    } else {
+        Err(status)
+    }
 }
 
 /// The server never sends this code, so it stands for a reset or a closed connection.

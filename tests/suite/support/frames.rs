@@ -34,20 +34,37 @@ impl Frame {
 pub(crate) struct Frames(pub(crate) TcpStream);
 
 pub(crate) fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
-    [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
+    [
+        &(payload.len() as u32).to_be_bytes()[1..],
+        &[kind, flags],
+        &stream.to_be_bytes(),
+        payload,
+    ]
+    .concat()
 }
 
 /// A request's HEADERS frame, every field a literal.
 pub(crate) fn headers(stream: u32, path: &str, extra: &[(&str, &str)]) -> Vec<u8> {
-    let fields = [(":method", "POST"), (":scheme", "http"), (":path", path)].into_iter().chain(extra.iter().copied());
+    let fields = [(":method", "POST"), (":scheme", "http"), (":path", path)]
+        .into_iter()
+        .chain(extra.iter().copied());
     let literal = |(name, value): (&str, &str)| {
-        [&[0, name.len() as u8], name.as_bytes(), &[value.len() as u8], value.as_bytes()].concat()
+        [
+            &[0, name.len() as u8],
+            name.as_bytes(),
+            &[value.len() as u8],
+            value.as_bytes(),
+        ]
+        .concat()
     };
     frame(
         HEADERS,
         4,
         stream,
-        &fields.chain([("content-type", "application/grpc")]).flat_map(literal).collect::<Vec<_>>(),
+        &fields
+            .chain([("content-type", "application/grpc")])
+            .flat_map(literal)
+            .collect::<Vec<_>>(),
     )
 }
 
@@ -64,8 +81,21 @@ impl Frames {
     }
 
     /// Starts a call and sends an empty message.
-    pub(crate) async fn start(&mut self, stream: u32, path: &str, extra: &[(&str, &str)], is_last: bool) {
-        self.send(&[headers(stream, path, extra), frame(DATA, is_last.into(), stream, &[0; 5])].concat()).await;
+    pub(crate) async fn start(
+        &mut self,
+        stream: u32,
+        path: &str,
+        extra: &[(&str, &str)],
+        is_last: bool,
+    ) {
+        self.send(
+            &[
+                headers(stream, path, extra),
+                frame(DATA, is_last.into(), stream, &[0; 5]),
+            ]
+            .concat(),
+        )
+        .await;
     }
 
     /// `None` once the connection is closed.
@@ -97,7 +127,11 @@ impl Frames {
         let mut frames = Vec::new();
         loop {
             match self.next().await.expect("the connection is open") {
-                Frame { kind: PING, flags: END_OR_ACK, .. } => return frames,
+                Frame {
+                    kind: PING,
+                    flags: END_OR_ACK,
+                    ..
+                } => return frames,
                 frame => frames.push(frame),
             }
         }

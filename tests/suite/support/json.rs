@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use serde_json::{Value, json};
 use xds_listener::{Resource, XdsClient};
 
-pub(crate) const HCM: &str = "envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager";
+pub(crate) const HCM: &str =
+    "envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager";
 pub(crate) const ROUTER: &str = "envoy.extensions.filters.http.router.v3.Router";
 pub(crate) const RBAC: &str = "envoy.extensions.filters.http.rbac.v3.RBAC";
 pub(crate) const RBAC_OVERRIDE: &str = "envoy.extensions.filters.http.rbac.v3.RBACPerRoute";
@@ -15,19 +16,29 @@ pub(crate) fn resource(value: &Value) -> Resource {
 }
 
 pub(crate) fn any(type_name: &str, fields: Value) -> Value {
-    with(json!({"@type": format!("type.googleapis.com/{type_name}")}), fields)
+    with(
+        json!({"@type": format!("type.googleapis.com/{type_name}")}),
+        fields,
+    )
 }
 
 /// `base` with these fields added or replaced.
 pub(crate) fn with(mut base: Value, fields: Value) -> Value {
-    base.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    base.as_object_mut()
+        .unwrap()
+        .extend(fields.as_object().unwrap().clone());
     base
 }
 
 pub(crate) fn listener(address: SocketAddr, chains: Value) -> Value {
-    let name = xds_listener::testing::MemoryClient::default().listener_name(address).unwrap();
+    let name = xds_listener::testing::MemoryClient::default()
+        .listener_name(address)
+        .unwrap();
     let address = json!({"socketAddress": {"address": address.ip(), "portValue": address.port()}});
-    any("envoy.config.listener.v3.Listener", json!({"name": name, "address": address, "filterChains": chains}))
+    any(
+        "envoy.config.listener.v3.Listener",
+        json!({"name": name, "address": address, "filterChains": chains}),
+    )
 }
 
 /// A chain that serves everything, but for these fields of its `HttpConnectionManager`.
@@ -46,11 +57,11 @@ pub(crate) fn route(matcher: Value) -> Value {
 
 /// RBAC filters named `rbac0`, `rbac1` and so on, and the router.
 pub(crate) fn filters(configs: &[Value]) -> Value {
-    let rbac = configs
-        .iter()
-        .enumerate()
-        .map(|(n, config)| json!({"name": format!("rbac{n}"), "typedConfig": any(RBAC, config.clone())}));
-    rbac.chain([json!({"name": "router", "typedConfig": any(ROUTER, json!({}))})]).collect()
+    let rbac = configs.iter().enumerate().map(
+        |(n, config)| json!({"name": format!("rbac{n}"), "typedConfig": any(RBAC, config.clone())}),
+    );
+    rbac.chain([json!({"name": "router", "typedConfig": any(ROUTER, json!({}))})])
+        .collect()
 }
 
 /// RBAC with one policy, `p`.
@@ -68,7 +79,10 @@ pub(crate) fn guarded(configs: &[Value]) -> Value {
 
 /// A transport socket with the identity of the provider `default`, and these further fields.
 pub(crate) fn tls(common: Value, context: Value) -> Value {
-    let common = with(json!({"tlsCertificateProviderInstance": {"instanceName": "default"}}), common);
+    let common = with(
+        json!({"tlsCertificateProviderInstance": {"instanceName": "default"}}),
+        common,
+    );
     let config = any(
         "envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext",
         with(json!({"commonTlsContext": common}), context),
@@ -81,15 +95,22 @@ pub(crate) fn roots() -> Value {
 }
 
 pub(crate) fn fixture(path: &str) -> Value {
-    serde_json::from_str(&std::fs::read_to_string(format!("tests/fixtures/{path}")).unwrap()).unwrap()
+    serde_json::from_str(&std::fs::read_to_string(format!("tests/fixtures/{path}")).unwrap())
+        .unwrap()
 }
 
 /// A Listener from the fixtures, moved to `address` along with any policy on its port.
 pub(crate) fn fixture_at(name: &str, address: SocketAddr) -> Value {
     let moved = listener(address, json!([]));
     let text = fixture(&format!("listeners/{name}.json")).to_string();
-    let text = text.replace("\"destinationPort\":50051", &format!("\"destinationPort\":{}", address.port()));
-    with(serde_json::from_str(&text).unwrap(), json!({"name": moved["name"], "address": moved["address"]}))
+    let text = text.replace(
+        "\"destinationPort\":50051",
+        &format!("\"destinationPort\":{}", address.port()),
+    );
+    with(
+        serde_json::from_str(&text).unwrap(),
+        json!({"name": moved["name"], "address": moved["address"]}),
+    )
 }
 
 /// A bootstrap for a control plane on loopback, with these further fields.

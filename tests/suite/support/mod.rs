@@ -44,7 +44,12 @@ pub(crate) struct Setup {
 impl Default for Setup {
     fn default() -> Self {
         let server = echo_server(Credentials::xds_or_plaintext());
-        Self { bind: "127.0.0.1:0", validator: Validator::builder(), listener: XdsListener::builder(), server }
+        Self {
+            bind: "127.0.0.1:0",
+            validator: Validator::builder(),
+            listener: XdsListener::builder(),
+            server,
+        }
     }
 }
 
@@ -57,8 +62,16 @@ pub(crate) fn describe_or_echo(request: tonic::Request<Message>) -> Message {
     let info = request.extensions().get::<ConnectionInfo>();
     let message = match request.get_ref().message.as_str() {
         "chain?" => info.unwrap().chain_name().into(),
-        "spiffe?" => format!("{:?} {}", info.unwrap().spiffe_id(), info.unwrap().peer_certificates().count()),
-        "addresses?" => format!("{} {}", request.remote_addr().unwrap(), request.local_addr().unwrap()),
+        "spiffe?" => format!(
+            "{:?} {}",
+            info.unwrap().spiffe_id(),
+            info.unwrap().peer_certificates().count()
+        ),
+        "addresses?" => format!(
+            "{} {}",
+            request.remote_addr().unwrap(),
+            request.local_addr().unwrap()
+        ),
         "certs?" => format!("{:?}", request.peer_certs().map(|certs| certs.len())),
         "host?" => format!("{:?}", request.metadata().get("host")),
         other => other.into(),
@@ -69,12 +82,26 @@ pub(crate) fn describe_or_echo(request: tonic::Request<Message>) -> Message {
 impl Setup {
     pub(crate) async fn start(self) -> Rig {
         let authority = Authority::new();
-        let xds =
-            MemoryClient::new(self.validator.certificate_provider("default", authority.issue(&["localhost"])).build());
+        let xds = MemoryClient::new(
+            self.validator
+                .certificate_provider("default", authority.issue(&["localhost"]))
+                .build(),
+        );
         let listener = self.listener.build(bind(self.bind), xds.clone()).unwrap();
-        let (handle, address, (stop, stopped)) = (listener.handle(), listener.local_addr(), oneshot::channel());
-        let task = tokio::spawn(self.server.serve_with_shutdown(listener, async { _ = stopped.await }));
-        Rig { xds, authority, handle, address, stop: Some(stop), task }
+        let (handle, address, (stop, stopped)) =
+            (listener.handle(), listener.local_addr(), oneshot::channel());
+        let task = tokio::spawn(
+            self.server
+                .serve_with_shutdown(listener, async { _ = stopped.await }),
+        );
+        Rig {
+            xds,
+            authority,
+            handle,
+            address,
+            stop: Some(stop),
+            task,
+        }
     }
 }
 
@@ -84,7 +111,12 @@ impl Rig {
     }
 
     pub(crate) async fn with(listener: ListenerBuilder) -> Self {
-        Setup { listener, ..Setup::default() }.start().await
+        Setup {
+            listener,
+            ..Setup::default()
+        }
+        .start()
+        .await
     }
 
     pub(crate) fn spec(&self) -> ListenerSpec {
@@ -93,7 +125,10 @@ impl Rig {
 
     /// Publishes a Listener and waits until it is in force.
     pub(crate) async fn apply(&self, listener: impl Into<Resource>) {
-        self.handle.active(&self.xds.set(listener).unwrap()).await.unwrap();
+        self.handle
+            .active(&self.xds.set(listener).unwrap())
+            .await
+            .unwrap();
     }
 
     pub(crate) async fn apply_chain(&self, chain: ChainSpec) {
@@ -101,7 +136,8 @@ impl Rig {
     }
 
     pub(crate) async fn delete(&self) {
-        self.xds.remove(&self.xds.listener_name(self.address).unwrap());
+        self.xds
+            .remove(&self.xds.listener_name(self.address).unwrap());
         not_serving(&self.handle).await;
     }
 
@@ -130,7 +166,11 @@ where
 {
     let xds = MemoryClient::default();
     let listener = builder.build(bind("127.0.0.1:0"), xds.clone()).unwrap();
-    let served = Served { xds, handle: listener.handle(), dial: Dial::to(listener.local_addr()) };
+    let served = Served {
+        xds,
+        handle: listener.handle(),
+        dial: Dial::to(listener.local_addr()),
+    };
     tokio::spawn(serve(listener));
     served.apply(chain).await;
     served
@@ -145,7 +185,10 @@ pub(crate) struct Served {
 impl Served {
     pub(crate) async fn apply(&self, chain: serde_json::Value) {
         let listener = json::resource(&json::listener(self.dial.to, serde_json::json!([chain])));
-        self.handle.active(&self.xds.set(listener).unwrap()).await.unwrap();
+        self.handle
+            .active(&self.xds.set(listener).unwrap())
+            .await
+            .unwrap();
     }
 
     pub(crate) async fn connect(&self) -> Client {
@@ -159,7 +202,9 @@ pub(crate) fn bare_server() -> XdsServer {
 
 /// A request with no body, for `Client::fetch`.
 pub(crate) fn get(target: &str) -> http::Request<&'static [u8]> {
-    http::Request::get(format!("http://shop.test{target}")).body(&[][..]).unwrap()
+    http::Request::get(format!("http://shop.test{target}"))
+        .body(&[][..])
+        .unwrap()
 }
 
 pub(crate) fn bind(address: &str) -> TcpListener {
@@ -176,7 +221,13 @@ pub(crate) fn serve(client: impl XdsClient, address: &str) -> (SocketAddr, Liste
 }
 
 pub(crate) async fn not_serving(handle: &ListenerHandle) -> Error {
-    handle.wait_for(|status| status.mode() == Mode::NotServing).await.unwrap().cause().unwrap().clone()
+    handle
+        .wait_for(|status| status.mode() == Mode::NotServing)
+        .await
+        .unwrap()
+        .cause()
+        .unwrap()
+        .clone()
 }
 
 /// Moves the clock on. It runs again afterwards, because sockets need real time.
@@ -188,14 +239,19 @@ pub(crate) async fn skip(duration: Duration) {
 
 /// For a wait that some later deadline would also end, if the one under test did not.
 pub(crate) async fn promptly<T>(future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(10 * SECOND, future).await.expect("it should have happened by now")
+    tokio::time::timeout(10 * SECOND, future)
+        .await
+        .expect("it should have happened by now")
 }
 
 /// For what announces itself by no event, such as a counter or another process.
 pub(crate) async fn until(mut condition: impl AsyncFnMut() -> bool) {
     let deadline = std::time::Instant::now() + 60 * SECOND;
     while !condition().await {
-        assert!(std::time::Instant::now() < deadline, "the condition never held");
+        assert!(
+            std::time::Instant::now() < deadline,
+            "the condition never held"
+        );
         tokio::time::sleep(Duration::from_millis(5)).await;
     }
 }
@@ -206,7 +262,10 @@ fn watchdog() {
     STARTED.call_once(|| {
         std::thread::spawn(|| {
             std::thread::sleep(900 * SECOND);
-            let _ = writeln!(std::io::stderr(), "a test is still running after 15 minutes");
+            let _ = writeln!(
+                std::io::stderr(),
+                "a test is still running after 15 minutes"
+            );
             std::process::exit(1);
         });
     });
@@ -215,7 +274,9 @@ fn watchdog() {
 #[track_caller]
 pub(crate) fn assert_has(text: impl ToString, parts: &[&str]) {
     let text = text.to_string();
-    parts.iter().for_each(|part| assert!(text.contains(part), "{part:?} is not in {text:?}"));
+    parts
+        .iter()
+        .for_each(|part| assert!(text.contains(part), "{part:?} is not in {text:?}"));
 }
 
 /// What this thread, and the library's threads that it starts, log: at `INFO` and above, unless `everything` is asked for.
@@ -247,12 +308,19 @@ impl Logs {
 
     fn down_to(level: tracing::Level) -> Self {
         // Without a global subscriber, another thread can get an event cached as unwanted.
-        let _ = tracing_subscriber::fmt().with_writer(std::io::sink).try_init();
+        let _ = tracing_subscriber::fmt()
+            .with_writer(std::io::sink)
+            .try_init();
         let text = Arc::<Mutex<Vec<u8>>>::default();
         let theirs = text.clone();
-        let subscriber =
-            tracing_subscriber::fmt().with_max_level(level).with_writer(move || LogWriter(theirs.clone())).finish();
-        Self { text, _guard: tracing::subscriber::set_default(subscriber) }
+        let subscriber = tracing_subscriber::fmt()
+            .with_max_level(level)
+            .with_writer(move || LogWriter(theirs.clone()))
+            .finish();
+        Self {
+            text,
+            _guard: tracing::subscriber::set_default(subscriber),
+        }
     }
 
     pub(crate) fn text(&self) -> String {
@@ -260,7 +328,10 @@ impl Logs {
     }
 
     pub(crate) fn count(&self, part: &str) -> usize {
-        self.text().lines().filter(|line| line.contains(part)).count()
+        self.text()
+            .lines()
+            .filter(|line| line.contains(part))
+            .count()
     }
 
     pub(crate) async fn wait_for(&self, part: &str) {
@@ -276,9 +347,20 @@ pub(crate) fn in_child(shell: &str) -> Option<Output> {
     }
     let test = std::thread::current().name().unwrap().to_owned();
     let mut child = Command::new("sh");
-    child.arg("-c").arg(format!("{shell}\nexec \"$0\" --exact --include-ignored --nocapture \"$1\""));
-    let output = child.arg(std::env::current_exe().unwrap()).arg(test).env("XDS_TEST_CHILD", "1").output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()));
+    child.arg("-c").arg(format!(
+        "{shell}\nexec \"$0\" --exact --include-ignored --nocapture \"$1\""
+    ));
+    let output = child
+        .arg(std::env::current_exe().unwrap())
+        .arg(test)
+        .env("XDS_TEST_CHILD", "1")
+        .output()
+        .unwrap();
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat())
+    );
     assert_has(String::from_utf8_lossy(&output.stdout), &["1 passed"]);
     Some(output)
 }
@@ -288,23 +370,38 @@ pub(crate) fn open_descriptors() -> usize {
 }
 
 pub(crate) fn alive_tasks() -> usize {
-    tokio::runtime::Handle::current().metrics().num_alive_tasks()
+    tokio::runtime::Handle::current()
+        .metrics()
+        .num_alive_tasks()
 }
 
 pub(crate) fn example(name: &str) -> PathBuf {
-    let path = Path::new(env!("CARGO_BIN_EXE_xds-listener")).with_file_name("examples").join(name);
-    assert!(path.exists(), "run `cargo build --examples` first, or all of `cargo test`");
+    let path = Path::new(env!("CARGO_BIN_EXE_xds-listener"))
+        .with_file_name("examples")
+        .join(name);
+    assert!(
+        path.exists(),
+        "run `cargo build --examples` first, or all of `cargo test`"
+    );
     path
 }
 
 /// A loopback address for another process to bind. Only this test uses the IP, so the port stays free.
 pub(crate) fn free_address() -> SocketAddr {
     let ip = if cfg!(target_os = "linux") {
-        [127, fastrand::u8(100..), fastrand::u8(..), fastrand::u8(1..255)]
+        [
+            127,
+            fastrand::u8(100..),
+            fastrand::u8(..),
+            fastrand::u8(1..255),
+        ]
     } else {
         [127, 0, 0, 1]
     };
-    std::net::TcpListener::bind(SocketAddr::from((ip, 0))).unwrap().local_addr().unwrap()
+    std::net::TcpListener::bind(SocketAddr::from((ip, 0)))
+        .unwrap()
+        .local_addr()
+        .unwrap()
 }
 
 /// Writes a file in one step, as Kubernetes and careful tools do.
@@ -316,7 +413,10 @@ pub(crate) fn write(folder: impl AsRef<Path>, name: &str, content: impl AsRef<[u
 }
 
 /// Writes a certificate's files, and gives the `file_watcher` configuration for them.
-pub(crate) fn write_certificate(folder: impl AsRef<Path>, certificate: &Certificate) -> serde_json::Value {
+pub(crate) fn write_certificate(
+    folder: impl AsRef<Path>,
+    certificate: &Certificate,
+) -> serde_json::Value {
     serde_json::json!({
         "private_key_file": write(&folder, "key.pem", certificate.key_pem()),
         "certificate_file": write(&folder, "cert.pem", certificate.pem()),

@@ -10,10 +10,24 @@ use xds_listener::tooling::{convert_json, parse_json};
 use super::{Strings, Workload, or_empty};
 
 /// cri-dockerd adds these, each after `io.kubernetes.`.
-const RUNTIME_LABELS: [&str; 7] =
-    ["pod.name", "pod.namespace", "pod.uid", "container.name", "container.logpath", "sandbox.id", "docker.type"];
+const RUNTIME_LABELS: [&str; 7] = [
+    "pod.name",
+    "pod.namespace",
+    "pod.uid",
+    "container.name",
+    "container.logpath",
+    "sandbox.id",
+    "docker.type",
+];
 
-const IMAGE_FIELDS: [&str; 6] = ["config", "Config", "rootfs", "RootFS", "architecture", "Architecture"];
+const IMAGE_FIELDS: [&str; 6] = [
+    "config",
+    "Config",
+    "rootfs",
+    "RootFS",
+    "architecture",
+    "Architecture",
+];
 
 #[derive(Deserialize)]
 struct Image {
@@ -84,32 +98,55 @@ pub(crate) fn image_config(text: &str) -> Result<Workload, String> {
         return Err("this describes a container, not an image; give it to --docker-inspect".into());
     }
     // An image may have no `config`, but then something else must show that it is one.
-    if !IMAGE_FIELDS.iter().any(|field| document.get(field).is_some()) {
+    if !IMAGE_FIELDS
+        .iter()
+        .any(|field| document.get(field).is_some())
+    {
         return Err("it has neither config nor rootfs, so it is no image's configuration".into());
     }
     let Image { config } = convert_json(&document)?;
     if config.digest.is_some() {
         return Err("this is an image's manifest; give its configuration".into());
     }
-    Ok(Workload { labels: config.labels, ..Workload::default() })
+    Ok(Workload {
+        labels: config.labels,
+        ..Workload::default()
+    })
 }
 
 pub(crate) fn docker_inspect(text: &str) -> Result<Workload, String> {
     let container: Container = convert_json(&only_object(text)?)?;
-    let name = Some(container.name.trim_start_matches('/').to_owned()).filter(|name| !name.is_empty());
-    let mut workload = Workload { name, labels: container.config.labels, ..Workload::default() };
+    let name =
+        Some(container.name.trim_start_matches('/').to_owned()).filter(|name| !name.is_empty());
+    let mut workload = Workload {
+        name,
+        labels: container.config.labels,
+        ..Workload::default()
+    };
     if workload.labels.contains_key("io.kubernetes.docker.type") {
         split_pod_labels(&mut workload);
     }
 
     workload.addresses = addresses(&container.network_settings)?;
-    for (port, bindings) in container.network_settings.ports.iter().chain(&container.host_config.port_bindings) {
+    for (port, bindings) in container
+        .network_settings
+        .ports
+        .iter()
+        .chain(&container.host_config.port_bindings)
+    {
         let (number, protocol) = port.split_once('/').unwrap_or((port, "tcp"));
-        let bound = number.parse().map_err(|_| format!("{port:?} is not a port"))?;
+        let bound = number
+            .parse()
+            .map_err(|_| format!("{port:?} is not a port"))?;
         if protocol == "tcp" {
             // An empty host port, or a range of them, is only a request.
-            let published = bindings.iter().flatten().map(|binding| binding.host_port.parse().ok());
-            workload.ports.extend(published.chain([None]).map(|host| (bound, host)));
+            let published = bindings
+                .iter()
+                .flatten()
+                .map(|binding| binding.host_port.parse().ok());
+            workload
+                .ports
+                .extend(published.chain([None]).map(|host| (bound, host)));
         }
     }
     Ok(workload)
@@ -117,11 +154,19 @@ pub(crate) fn docker_inspect(text: &str) -> Result<Workload, String> {
 
 /// IPv4 first, since the first address is the primary one.
 fn addresses(settings: &NetworkSettings) -> Result<Vec<IpAddr>, String> {
-    let named = settings.networks.iter().map(|(name, network)| (format!("NetworkSettings.Networks.{name}"), network));
+    let named = settings
+        .networks
+        .iter()
+        .map(|(name, network)| (format!("NetworkSettings.Networks.{name}"), network));
     let mut addresses = Vec::new();
     for (place, network) in named.chain([("NetworkSettings".into(), &settings.default_network)]) {
-        for text in [&network.v4, &network.v6].into_iter().filter(|text| !text.is_empty()) {
-            let address = text.parse().map_err(|_| format!("{place}: {text:?} is not an IP address"))?;
+        for text in [&network.v4, &network.v6]
+            .into_iter()
+            .filter(|text| !text.is_empty())
+        {
+            let address = text
+                .parse()
+                .map_err(|_| format!("{place}: {text:?} is not an IP address"))?;
             if !addresses.contains(&address) {
                 addresses.push(address);
             }
@@ -133,7 +178,10 @@ fn addresses(settings: &NetworkSettings) -> Result<Vec<IpAddr>, String> {
 
 fn split_pod_labels(workload: &mut Workload) {
     for (key, value) in std::mem::take(&mut workload.labels) {
-        match (key.strip_prefix("annotation."), key.strip_prefix("io.kubernetes.")) {
+        match (
+            key.strip_prefix("annotation."),
+            key.strip_prefix("io.kubernetes."),
+        ) {
             (Some(annotation), _) => _ = workload.annotations.insert(annotation.into(), value),
             (_, Some("pod.name")) => workload.name = Some(value),
             (_, Some("pod.namespace")) => workload.namespace = Some(value),
@@ -147,7 +195,10 @@ fn split_pod_labels(workload: &mut Workload) {
 fn only_object(text: &str) -> Result<Value, String> {
     match parse_json(text)? {
         Value::Array(mut items) if items.len() == 1 && items[0].is_object() => Ok(items.remove(0)),
-        Value::Array(items) => Err(format!("it is a list of {}; inspect exactly one container or image", items.len())),
+        Value::Array(items) => Err(format!(
+            "it is a list of {}; inspect exactly one container or image",
+            items.len()
+        )),
         other => Ok(other),
     }
 }

@@ -18,11 +18,22 @@ pub(crate) fn downward_map(text: &str) -> Result<Strings, String> {
 /// Errors never quote the value, which may hold a secret.
 fn entry(line: &str) -> Result<(&str, String), &'static str> {
     const SHAPE: &str = "expected key=\"value\"";
-    let (key, quoted) = line.split_once('=').map(|(key, quoted)| (key.trim(), quoted.trim())).ok_or(SHAPE)?;
-    if key.is_empty() || !key.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_./".contains(&b)) {
+    let (key, quoted) = line
+        .split_once('=')
+        .map(|(key, quoted)| (key.trim(), quoted.trim()))
+        .ok_or(SHAPE)?;
+    if key.is_empty()
+        || !key
+            .bytes()
+            .all(|b| b.is_ascii_alphanumeric() || b"-_./".contains(&b))
+    {
         return Err("the key may have only letters, digits and -_./");
     }
-    let mut rest = quoted.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).ok_or(SHAPE)?.chars();
+    let mut rest = quoted
+        .strip_prefix('"')
+        .and_then(|rest| rest.strip_suffix('"'))
+        .ok_or(SHAPE)?
+        .chars();
     let mut bytes = Vec::new();
     while let Some(c) = rest.next() {
         let c = match c {
@@ -48,10 +59,15 @@ fn entry(line: &str) -> Result<(&str, String), &'static str> {
         };
         bytes.extend(c.encode_utf8(&mut [0; 4]).bytes());
     }
-    Ok((key, String::from_utf8(bytes).map_err(|_| "the value's \\x escapes are not UTF-8")?))
+    Ok((
+        key,
+        String::from_utf8(bytes).map_err(|_| "the value's \\x escapes are not UTF-8")?,
+    ))
 }
 
 fn hex(rest: &mut std::str::Chars<'_>, digits: usize) -> Result<u32, &'static str> {
-    let number = (0..digits).try_fold(0, |number, _| Some(number << 4 | rest.next()?.to_digit(16)?));
+    let number = (0..digits).try_fold(0, |number, _| {
+        Some(number << 4 | rest.next()?.to_digit(16)?)
+    });
     number.ok_or("an escape has too few hexadecimal digits")
 }

@@ -51,7 +51,12 @@ impl Workload {
     pub(crate) fn build(&self) -> Strings {
         let facts = BUILD_LABELS.into_iter().filter_map(|(key, older)| {
             let current = self.labels.get(&format!("org.opencontainers.image.{key}"));
-            Some((key.to_owned(), current.or(self.labels.get(&format!("org.label-schema.{older}")))?.clone()))
+            Some((
+                key.to_owned(),
+                current
+                    .or(self.labels.get(&format!("org.label-schema.{older}")))?
+                    .clone(),
+            ))
         });
         facts.collect()
     }
@@ -61,12 +66,18 @@ impl Workload {
         let (ip, port, mut doubts) = (listen.ip().to_canonical(), listen.port(), Vec::new());
         if !(ip.is_unspecified() || ip.is_loopback() || self.addresses.contains(&ip)) {
             doubts.push(match &self.addresses[..] {
-                [] => format!("--listen: no source gives the container's addresses, so {ip} was not checked"),
-                known => format!("--listen: the container does not have the address {ip}; it has {known:?}"),
+                [] => format!(
+                    "--listen: no source gives the container's addresses, so {ip} was not checked"
+                ),
+                known => format!(
+                    "--listen: the container does not have the address {ip}; it has {known:?}"
+                ),
             });
         }
         let published = self.ports.iter().find(|(_, host)| *host == Some(port));
-        if let Some((bound, _)) = published.filter(|_| self.ports.iter().all(|(bound, _)| *bound != port)) {
+        if let Some((bound, _)) =
+            published.filter(|_| self.ports.iter().all(|(bound, _)| *bound != port))
+        {
             doubts.push(format!(
                 "--listen: {port} is the host's port; the server binds {bound}, which names its Listener"
             ));
@@ -76,6 +87,8 @@ impl Workload {
 }
 
 /// `null` and an absent field are both empty.
-fn or_empty<'de, D: serde::Deserializer<'de>, T: serde::Deserialize<'de> + Default>(field: D) -> Result<T, D::Error> {
+fn or_empty<'de, D: serde::Deserializer<'de>, T: serde::Deserialize<'de> + Default>(
+    field: D,
+) -> Result<T, D::Error> {
     <Option<T> as serde::Deserialize>::deserialize(field).map(Option::unwrap_or_default)
 }

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::text;
+use crate::util::file::FileError;
+use crate::util::text;
 
 /// An error of any type, as tower services return it.
 pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -105,6 +106,12 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+impl From<FileError> for Error {
+    fn from(error: FileError) -> Self {
+        Self::new(ErrorKind::File, error)
+    }
+}
 
 /// An error and its sources on one line. hyper's and tonic's errors hide the cause in the sources.
 pub(crate) fn with_sources(error: &dyn std::error::Error) -> String {

@@ -42,25 +42,20 @@ mod bootstrap;
 mod chain;
 mod client;
 mod error;
-mod forward;
-mod json;
 mod limits;
 mod listener;
 mod matcher;
 mod peer;
 mod policy;
 mod resource;
-mod retry;
 mod server;
 #[cfg(feature = "testing")]
 pub mod testing;
-mod text;
-mod thread;
-mod throttle;
 mod tls;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod tooling;
+mod util;
 mod watch;
 
 pub use crate::admin::Admin;

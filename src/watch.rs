@@ -4,7 +4,7 @@ use std::fmt;
 
 use tokio::sync::watch;
 
-use crate::Error;
+use crate::error::Error;
 
 /// What is known about a watched resource (gRFC A88).
 #[derive(Clone, Debug, PartialEq)]

@@ -16,7 +16,7 @@ use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 use tonic_prost::ProstCodec;
 use tower::{Service, service_fn};
 
-use crate::ListenerHandle;
+use crate::listener::ListenerHandle;
 
 const LIST_PATH: &str = "/grpc.health.v1.Health/List";
 /// The name that stands for the whole server.

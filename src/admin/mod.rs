@@ -5,9 +5,9 @@ mod health;
 use tonic::service::Routes;
 
 use self::health::{HealthService, Readiness};
-use crate::client::ads::Csds;
+use crate::client::ads::{AdsClient, Csds};
+use crate::listener::ListenerHandle;
 use crate::resource::pb::csds::client_status_discovery_service_server::ClientStatusDiscoveryServiceServer;
-use crate::{AdsClient, ListenerHandle};
 
 /// CSDS and `grpc.health.v1`, to serve on a port that the control plane does not manage.
 ///

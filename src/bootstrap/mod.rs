@@ -17,9 +17,10 @@ use self::fields::Field;
 pub(crate) use self::name::{authority_of, canonical_name, unescaped};
 pub(crate) use self::server::{ChannelCredentials, ServerConfig};
 pub(crate) use self::target::{Host, Target};
+use crate::error::{Error, ErrorKind};
 use crate::limits::{Limit, Limits};
 use crate::tls::WatchedFiles;
-use crate::{Error, ErrorKind, json, text};
+use crate::util::{file, json};
 
 const PATH_VARIABLE: &str = "GRPC_XDS_BOOTSTRAP";
 const JSON_VARIABLE: &str = "GRPC_XDS_BOOTSTRAP_CONFIG";
@@ -224,7 +225,7 @@ fn variable(name: &str) -> Option<OsString> {
 
 fn read_document(path: &Path) -> Result<Value, Error> {
     let text =
-        text::read_file(path, Limits::default().budget(Limit::FileBytes)).map_err(invalid)?;
+        file::read_text(path, Limits::default().budget(Limit::FileBytes)).map_err(invalid)?;
     json::parse(&text).map_err(|cause| invalid(format_args!("{}: {cause}", path.display())))
 }
 

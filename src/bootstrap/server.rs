@@ -118,7 +118,9 @@ pub(super) fn read_files(config: &Field<'_>) -> Result<Option<WatchedFiles>, Str
         (Some(chain), Some(key)) => Some((chain, key)),
         (None, None) => None,
         _ => {
-            return Err(config.fault("certificate_file and private_key_file must be given together"));
+            return Err(
+                config.fault("certificate_file and private_key_file must be given together")
+            );
         }
     };
     let spiffe = path("spiffe_trust_bundle_map_file")?;

@@ -7,7 +7,9 @@ pub(crate) mod file;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use crate::{Error, Listener, RouteConfiguration, Watch};
+use crate::error::Error;
+use crate::resource::{Listener, RouteConfiguration};
+use crate::watch::Watch;
 
 /// A source of Listener and route resources.
 ///

@@ -9,9 +9,9 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::Instant;
 
 use super::Shared;
-use crate::retry::Backoff;
-use crate::throttle::throttled;
-use crate::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
+use crate::util::retry::Backoff;
+use crate::util::throttle::throttled;
 
 /// After this many errors in a row even those of single connections cause a wait, so that no
 /// errno can spin the loop.
@@ -134,7 +134,7 @@ mod tests {
 
     fn retries() -> Retries {
         Retries {
-            backoff: crate::XdsListener::builder().backoff,
+            backoff: crate::listener::XdsListener::builder().backoff,
             in_a_row: 0,
         }
     }

@@ -20,10 +20,10 @@ use super::stats::Refusal;
 use super::tracked::Tracked;
 use super::{Connection, Phase, Shared, StreamOptions, inspect};
 use crate::peer::Addresses;
-use crate::resource::Inspection;
-use crate::throttle::throttled;
-use crate::tls::{self, Transport};
-use crate::{Credentials, FilterChain, retry};
+use crate::resource::{FilterChain, Inspection};
+use crate::tls::{self, Credentials, Transport};
+use crate::util::retry;
+use crate::util::throttle::throttled;
 
 /// What the listener's user has taken on.
 #[derive(Clone)]
@@ -307,7 +307,7 @@ impl Shared {
             .lock()
             .count_any(chain, |counts| counts.handshake_failures += 1);
         let (address, chain) = (self.address, chain.map(tracing::field::debug));
-        let text = || crate::text::one_line(&error.to_string());
+        let text = || crate::util::text::one_line(&error.to_string());
         match error.kind() {
             // TCP health probes look like this.
             io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {

@@ -12,8 +12,10 @@ use super::accept::Acceptor;
 use super::driver::Driver;
 use super::reporter::{Callback, Reporter};
 use super::{Shared, Status, StreamOptions, Terms, XdsListener};
-use crate::retry::Backoff;
-use crate::{Credentials, Error, ErrorKind, XdsClient};
+use crate::client::XdsClient;
+use crate::error::{Error, ErrorKind};
+use crate::tls::Credentials;
+use crate::util::retry::Backoff;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Options {

@@ -15,7 +15,7 @@ use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep_until};
 
-use crate::retry;
+use crate::util::retry;
 
 /// How long streams may still race in after the drain begins. grpc-go waits as long for its PING.
 const REFUSE_AFTER: Duration = Duration::from_secs(5);

@@ -12,9 +12,13 @@ use super::accept::Acceptor;
 use super::health::Health;
 use super::machine::{Config, Machine, Outcome};
 use super::stats::Refusal;
-use crate::thread::off_worker;
-use crate::throttle::throttled;
-use crate::{Error, ErrorKind, Listener, RouteConfiguration, Watch, WatchState, XdsClient, retry};
+use crate::client::XdsClient;
+use crate::error::{Error, ErrorKind};
+use crate::resource::{Listener, RouteConfiguration};
+use crate::util::retry;
+use crate::util::thread::off_worker;
+use crate::util::throttle::throttled;
+use crate::watch::{Watch, WatchState};
 
 const MAX_WARNINGS_PER_UPDATE: usize = 20;
 
@@ -245,7 +249,7 @@ fn warnings(config: &Config) -> Vec<String> {
         warnings.extend(found.iter().map(|warning| {
             format!(
                 "route configuration {}: {warning}",
-                crate::text::quoted(name)
+                crate::util::text::quoted(name)
             )
         }));
     }

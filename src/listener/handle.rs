@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio_stream::wrappers::WatchStream;
 
 use super::{ListenerStats, Mode, Shared, Status};
-use crate::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
 
 /// Reads and awaits a listener's state. Cloning is cheap, and it does not keep the listener open.
 #[derive(Clone)]

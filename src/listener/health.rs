@@ -10,8 +10,10 @@ use tokio::time::Instant;
 
 use super::Terms;
 use super::machine::Config;
+use crate::error::{Error, ErrorKind};
+use crate::resource::FilterChain;
 use crate::tls::Transport;
-use crate::{Error, ErrorKind, FilterChain, retry};
+use crate::util::retry;
 
 /// Judges a configuration, and knows when that judgement may be out of date.
 pub(super) struct Health {

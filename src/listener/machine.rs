@@ -7,8 +7,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::error::{Error, ErrorKind};
 use crate::policy::{HttpSettings, Policy, RouteSource, RouteTable};
-use crate::{Error, ErrorKind, Listener, RouteConfiguration, WatchState, retry};
+use crate::resource::{Listener, RouteConfiguration};
+use crate::util::retry;
+use crate::watch::WatchState;
 
 type Routes = Result<RouteConfiguration, Error>;
 

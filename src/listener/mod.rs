@@ -47,7 +47,8 @@ pub use self::socket::BindOptions;
 pub(crate) use self::socket::StreamOptions;
 pub use self::stats::{ConnectionCounts, ListenerStats, PolicyCount};
 pub use self::status::{Mode, Status};
-use crate::{Error, XdsClient};
+use crate::client::XdsClient;
+use crate::error::Error;
 
 /// A TCP listener that serves when, and as, its Listener resource says.
 ///

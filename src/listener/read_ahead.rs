@@ -71,7 +71,7 @@ impl AsyncRead for Socket {
     }
 }
 
-crate::forward::async_write!(Socket => stream);
+crate::util::forward::async_write!(Socket => stream);
 
 impl Connected for Socket {
     type ConnectInfo = TcpConnectInfo;

@@ -12,8 +12,8 @@ use tokio::time::Instant;
 
 use super::machine::Config;
 use super::status::{Mode, Status};
-use crate::throttle::{Throttle, throttled};
-use crate::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
+use crate::util::throttle::{Throttle, throttled};
 
 /// How many changes may wait for a slow callback.
 const QUEUED_CHANGES: usize = 64;
@@ -163,7 +163,7 @@ impl CallbackQueue {
         let (changes, queued) = broadcast::channel(QUEUED_CHANGES);
         let is_cancelled = Arc::new(AtomicBool::new(false));
         let flag = is_cancelled.clone();
-        crate::thread::spawn("xds-mode", move || deliver(queued, &flag, callback))?;
+        crate::util::thread::spawn("xds-mode", move || deliver(queued, &flag, callback))?;
         Ok(Self {
             changes,
             is_cancelled,

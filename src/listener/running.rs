@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::ConnectionInfo;
 use super::tracked::Tracked;
 use crate::policy::{Head, Protocol, Rejection};
-use crate::retry;
+use crate::util::retry;
 
 /// By the address of the value. Empty unless policy changes in place.
 #[derive(Default)]

@@ -18,8 +18,8 @@ use super::machine::Config;
 use super::reporter::Reporter;
 use super::stats::{Counters, Refusal};
 use super::tracked::{Tracked, Update};
-use crate::Error;
-use crate::throttle::{Throttle, throttled};
+use crate::error::Error;
+use crate::util::throttle::{Throttle, throttled};
 
 pub(crate) struct Shared {
     pub(crate) address: SocketAddr,
@@ -157,7 +157,12 @@ impl Shared {
             .await
             .ok()
             .and_then(|status| status.cause().cloned());
-        cause.unwrap_or_else(|| Error::new(crate::ErrorKind::Closed, "the listener has shut down"))
+        cause.unwrap_or_else(|| {
+            Error::new(
+                crate::error::ErrorKind::Closed,
+                "the listener has shut down",
+            )
+        })
     }
 
     /// Waits until no connection is open.

@@ -14,12 +14,14 @@ use super::admission::{Stage, Unmatched};
 use super::connection::Registration;
 use super::inspect::Inspected;
 use super::{BindOptions, Mode, Phase, Terms, XdsListener};
+use crate::client::XdsClient;
 use crate::client::ads::simulated::{Simulated, Watched, server};
+use crate::error::Error;
 use crate::peer::Addresses;
+use crate::resource::{Listener, Resource, RouteConfiguration};
 use crate::testing::{ChainSpec, ListenerSpec, RoutesSpec};
-use crate::{
-    Credentials, Error, Listener, Resource, RouteConfiguration, Watch, WatchSender, XdsClient,
-};
+use crate::tls::Credentials;
+use crate::watch::{Watch, WatchSender};
 
 const LISTENER: &str = "listener";
 const ROUTES: [&str; 2] = ["r0", "r1"];

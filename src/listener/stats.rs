@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::machine::Config;
 use super::{Mode, Shared};
 use crate::policy::{RbacFilter, RouteSource, Verdict};
-use crate::{FilterChain, NoMatch};
+use crate::resource::{FilterChain, NoMatch};
 
 /// A snapshot of a listener's counters.
 ///

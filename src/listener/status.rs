@@ -5,7 +5,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use crate::Error;
+use crate::error::Error;
 
 /// Whether a listener takes connections (gRFC A36).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -13,9 +13,9 @@ use super::inspect::Inspected;
 use super::machine::Config;
 use super::running::RunningRpcs;
 use super::{Phase, Shared, Terms};
-use crate::FilterChain;
 use crate::peer::{Addresses, Hello};
 use crate::policy::{HttpSettings, Policy};
+use crate::resource::FilterChain;
 use crate::tls::ChainTls;
 
 pub(crate) struct Tracked {

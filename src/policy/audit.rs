@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, LazyLock};
 
-use crate::throttle::{Throttle, throttled};
+use crate::util::throttle::{Throttle, throttled};
 
 /// Receives the RBAC decisions that the control plane asks to have audited.
 ///
@@ -105,7 +105,7 @@ impl AuditLogger for StdoutLogger {
                     .for_each(|line| _ = std::io::stdout().write_all(line.as_bytes()))
             };
             // Without the thread every send fails, which is reported below.
-            let _ = crate::thread::spawn("xds-audit", write);
+            let _ = crate::util::thread::spawn("xds-audit", write);
             sender
         });
         let entry = serde_json::json!({"grpc_audit_log": {

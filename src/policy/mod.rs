@@ -27,8 +27,8 @@ pub(crate) use self::routes::{
     Lookup, OverrideKeys, Overrides, Route, RouteTable, VirtualHost, is_valid_domain,
 };
 pub(crate) use self::rule::Rule;
+use crate::error::{Error, ErrorKind};
 use crate::peer::Peer;
-use crate::{Error, ErrorKind};
 
 /// A chain's `HttpConnectionManager`.
 #[derive(Debug, PartialEq)]

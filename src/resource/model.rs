@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use super::decode::Compiled;
 use crate::chain::{ChainMatch, MatchStep, Table};
+use crate::error::{Error, ErrorKind};
 use crate::peer::{Addresses, Hello};
 use crate::policy::{HttpSettings, RouteSource, RouteTable};
 use crate::tls::ChainTls;
-use crate::{Error, ErrorKind};
 
 /// A valid Listener resource, made by a [`Validator`](crate::Validator). Cloning is cheap.
 ///

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use prost::Message;
 
 use super::pb;
-use crate::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
 
 /// An xDS resource that has not been decoded. Cloning is cheap.
 #[derive(Clone, PartialEq, Eq)]

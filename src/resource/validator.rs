@@ -8,11 +8,11 @@ use rustls::crypto::CryptoProvider;
 
 use super::{Listener, Resource, RouteConfiguration, decode, pb};
 use crate::bootstrap::{Bootstrap, Provider};
+use crate::error::{Error, ErrorKind};
 use crate::limits::{Budget, Limit, Limits};
 use crate::matcher::RegexPool;
 use crate::policy::{AuditLogger, StdoutLogger};
 use crate::tls::{self, CertificateProvider, FileWatcher};
-use crate::{Error, ErrorKind};
 
 pub(super) const STDOUT_LOGGER: &str = "stdout_logger";
 

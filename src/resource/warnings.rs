@@ -4,7 +4,7 @@ use foldhash::{HashSet, HashSetExt};
 
 use super::{Listener, RouteConfiguration};
 use crate::policy::{HeaderKey, RbacFilter, RouteSource, RouteTable, Rule};
-use crate::text::quoted;
+use crate::util::text::quoted;
 
 impl Listener {
     /// What is valid but cannot work here, such as a chain that never matches or a policy on JWT

@@ -29,8 +29,8 @@ use tower::{Layer, Service};
 
 use super::request::gate;
 use super::request::reply::Reply;
-use crate::ConnectionInfo;
 use crate::error::BoxError;
+use crate::listener::ConnectionInfo;
 use crate::policy::{Protocol, Rejection};
 
 /// Answers 415 unless the content type is gRPC's, and then 405 unless the method is `POST`.

@@ -15,8 +15,8 @@ use tower::{Layer, Service};
 use super::request::reply::Reply;
 use super::request::{gate, revocable};
 use crate::error::BoxError;
+use crate::listener::{Connection, ConnectionInfo, Incoming, XdsListener};
 use crate::policy::{Protocol, Rejection};
-use crate::{Connection, ConnectionInfo, Incoming, XdsListener};
 
 /// Enforces each connection's routes and RBAC in a server other than [`XdsServer`](crate::XdsServer).
 ///
@@ -173,4 +173,4 @@ impl AsyncRead for PolicyConnection {
     }
 }
 
-crate::forward::async_write!(PolicyConnection => 0);
+crate::util::forward::async_write!(PolicyConnection => 0);

@@ -27,8 +27,9 @@ use self::options::{Options, Settings};
 pub use self::service::GrpcService;
 use self::services::ServiceResponse;
 pub use self::services::Services;
-use crate::listener::{Shared, Terms};
-use crate::{Credentials, Error, XdsListener};
+use crate::error::Error;
+use crate::listener::{Shared, Terms, XdsListener};
+use crate::tls::Credentials;
 
 /// A gRPC server that an xDS control plane manages: the counterpart of `tonic::transport::Server`.
 ///
@@ -157,7 +158,7 @@ impl<L> XdsServer<L> {
         if !services.is_empty() {
             let cause =
                 "serve_service would hide the services that were added; use serve_with_shutdown";
-            return Err(Error::new(crate::ErrorKind::Usage, cause));
+            return Err(Error::new(crate::error::ErrorKind::Usage, cause));
         }
         listener.terms = Arc::new(Terms {
             credentials,
@@ -193,7 +194,7 @@ impl<L> XdsServer<L> {
             Some(Err(Ok(panic))) => std::panic::resume_unwind(panic),
             _ => {
                 return Err(Error::new(
-                    crate::ErrorKind::Closed,
+                    crate::error::ErrorKind::Closed,
                     "the runtime has shut down",
                 ));
             }

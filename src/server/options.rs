@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::XdsServer;
+use crate::error::{Error, ErrorKind};
 use crate::listener::StreamOptions;
-use crate::{Error, ErrorKind};
 
 const MAX_CONCURRENT_STREAMS: u32 = 10_000;
 const STREAM_WINDOW: u32 = 1 << 20;

@@ -14,7 +14,7 @@ use tower::{Service, ServiceExt};
 use super::browser::{self, WebServices};
 use super::grpc_only;
 use super::request::reply::Reply;
-use crate::ConnectionInfo;
+use crate::listener::ConnectionInfo;
 use crate::policy::{Protocol, Rejection, has_grpc_form};
 
 type Answer = Pin<Box<dyn Future<Output = Result<Response<Body>, Infallible>> + Send>>;

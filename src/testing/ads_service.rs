@@ -10,11 +10,10 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::AdsRequest;
-use crate::Resource;
-use crate::resource::pb;
 use crate::resource::pb::discovery::{
     DeltaDiscoveryRequest, DeltaDiscoveryResponse, DiscoveryRequest, DiscoveryResponse,
 };
+use crate::resource::{Resource, pb};
 
 #[derive(Debug, Default)]
 pub(super) struct State {

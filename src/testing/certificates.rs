@@ -8,7 +8,8 @@ use rcgen::{
     KeyUsagePurpose, SanType,
 };
 
-use crate::{CertificateProvider, Identity, Roots, Watch, WatchSender};
+use crate::tls::{CertificateProvider, Identity, Roots};
+use crate::watch::{Watch, WatchSender};
 
 /// A certificate authority with a fresh P-256 key.
 #[derive(Debug)]
@@ -142,7 +143,7 @@ impl CertificateProvider for Certificate {
     }
 }
 
-fn fixed<T>(material: Result<T, crate::Error>) -> Watch<T> {
+fn fixed<T>(material: Result<T, crate::error::Error>) -> Watch<T> {
     let sender = WatchSender::new();
     material.map_or_else(|error| sender.fail(error), |material| sender.send(material));
     sender.subscribe()

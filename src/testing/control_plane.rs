@@ -15,7 +15,9 @@ use tokio_stream::{Stream, StreamExt};
 use tonic::transport::server::Connected;
 
 use super::ads_service::{Service, State};
-use crate::{AdsClient, Bootstrap, Resource};
+use crate::bootstrap::Bootstrap;
+use crate::client::ads::AdsClient;
+use crate::resource::Resource;
 
 /// A state-of-the-world ADS server that records every request. Dropping it ends its streams.
 ///

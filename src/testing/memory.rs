@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::{
-    Error, ErrorKind, Listener, Resource, RouteConfiguration, Validator, Watch, WatchSender,
-    XdsClient,
-};
+use crate::client::XdsClient;
+use crate::error::{Error, ErrorKind};
+use crate::resource::{Listener, Resource, RouteConfiguration, Validator};
+use crate::watch::{Watch, WatchSender};
 
 /// An [`XdsClient`] that serves whatever the test puts in it. Clones share their resources.
 ///

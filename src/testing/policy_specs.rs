@@ -4,13 +4,12 @@ use prost::Message;
 
 use super::pack;
 use super::specs::cidr;
-use crate::Resource;
-use crate::resource::pb;
 use crate::resource::pb::matcher::string_matcher::MatchPattern;
 use crate::resource::pb::rbac::permission::Rule;
 use crate::resource::pb::rbac::principal::Identifier;
 use crate::resource::pb::rbac::rbac::Action;
 use crate::resource::pb::route::route_match::PathSpecifier;
+use crate::resource::{Resource, pb};
 
 /// Describes a route configuration, inline or as a resource. Convert it with `into()`.
 #[derive(Clone, Debug)]

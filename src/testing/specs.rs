@@ -5,10 +5,9 @@ use std::net::SocketAddr;
 use prost::Message;
 
 use super::{RbacSpec, RouteSpec, RoutesSpec, pack};
-use crate::Resource;
-use crate::resource::pb;
 use crate::resource::pb::hcm::http_connection_manager::RouteSpecifier;
 use crate::resource::pb::listener::FilterChainMatch;
+use crate::resource::{Resource, pb};
 
 /// Describes a Listener resource. Convert it with `into()`.
 #[derive(Clone, Debug)]

@@ -12,7 +12,8 @@ use rustls::sign::SingleCertAndKey;
 
 use super::verifier::ClientVerifier;
 use super::{ALPN_H2, CertificateProvider, Identity, Roots, error, newest};
-use crate::{Error, Watch, WatchState};
+use crate::error::Error;
+use crate::watch::{Watch, WatchState};
 
 /// A provider instance, and the certificate that a Listener asks of it.
 pub(crate) struct Source {

@@ -9,7 +9,7 @@ use rustls::sign::SingleCertAndKey;
 
 use super::verifier::ServerVerifier;
 use super::{ALPN_H2, CertificateProvider, FileWatcher, Roots, error, newest};
-use crate::Error;
+use crate::error::Error;
 
 /// A configuration with the files' newest material. With no file of roots, the system's are used.
 pub(crate) async fn client_config(

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustls::{CertificateError, InvalidMessage, OtherError, PeerMisbehaved};
 
 use super::error;
-use crate::Error;
+use crate::error::Error;
 
 /// Carries our own reason through rustls, for [`explained`] to find.
 pub(super) fn distrusted(cause: Error) -> rustls::Error {

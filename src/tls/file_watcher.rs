@@ -8,8 +8,10 @@ use std::time::{Duration, SystemTime};
 use rustls::crypto::CryptoProvider;
 
 use super::{CertificateProvider, Identity, Roots, error};
+use crate::error::Error;
 use crate::limits::Budget;
-use crate::{Error, Watch, WatchSender, text};
+use crate::util::file;
+use crate::watch::{Watch, WatchSender};
 
 /// The files may appear just after the process starts, or be caught halfway through a rotation,
 /// and a refresh interval is minutes long.
@@ -73,7 +75,7 @@ impl FileWatcher {
             let (running, stopped) = mpsc::channel();
             let reader = self.reader.clone();
             if let Err(cause) =
-                crate::thread::spawn("xds-certificates", move || reader.run(&stopped))
+                crate::util::thread::spawn("xds-certificates", move || reader.run(&stopped))
             {
                 let failure = error(format_args!("its thread did not start: {cause}"));
                 self.reader.identity.fail(failure.clone());
@@ -130,7 +132,7 @@ impl Reader {
         last: &mut Option<Identity>,
     ) -> Result<(), Error> {
         // Opened by path each time, which follows Kubernetes' swap of a symlink.
-        let read = |path| text::read_pem_file(path, self.file_size);
+        let read = |path| file::read_pem(path, self.file_size);
         let about_both =
             |e: Error| e.about(format_args!("{} and {}", chain.display(), key.display()));
         let identity = Identity::from_pem(&read(chain)?, &read(key)?).map_err(about_both)?;
@@ -151,9 +153,9 @@ impl Reader {
 
     fn refresh_roots(&self, path: &Path, last: &mut Option<String>) -> Result<(), Error> {
         let read = if self.files.roots_are_spiffe {
-            text::read_file
+            file::read_text
         } else {
-            text::read_pem_file
+            file::read_pem
         };
         let text = read(path, self.file_size)?;
         if last.as_ref() != Some(&text) {

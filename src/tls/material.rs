@@ -13,7 +13,7 @@ use rustls::sign::CertifiedKey;
 use super::failure::distrusted;
 use super::verify::{Presented, RootStore};
 use super::{error, pem, principal, spiffe};
-use crate::Error;
+use crate::error::Error;
 
 /// A CertificateRequest has 64 KiB for all of its extensions, and the names of the roots are one.
 const MAX_HINT_BYTES: usize = 60_000;

@@ -26,7 +26,8 @@ pub(crate) use self::failure::explained;
 pub(crate) use self::file_watcher::{FileWatcher, WatchedFiles};
 pub use self::material::{Identity, Roots};
 pub(crate) use self::principal::principal_of;
-use crate::{Error, ErrorKind, Watch};
+use crate::error::{Error, ErrorKind};
+use crate::watch::Watch;
 
 /// A source of certificates that a Listener can name, beside the built-in `file_watcher`.
 ///

@@ -4,8 +4,8 @@ use pem::Pem;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use super::error;
-use crate::Error;
-use crate::text::quoted;
+use crate::error::Error;
+use crate::util::text::quoted;
 
 /// Sections that share a file with certificates, and that nobody takes for one.
 const COMPANIONS: [&str; 3] = ["PRIVATE KEY", "PUBLIC KEY", "PARAMETERS"];

@@ -11,7 +11,7 @@ use x509_parser::certificate::X509Certificate;
 use x509_parser::extensions::GeneralName;
 
 use super::{ServerTls, error, spiffe, subject};
-use crate::Error;
+use crate::error::Error;
 use crate::peer::{ClientCertificate, Principal};
 
 /// The names in a certificate.

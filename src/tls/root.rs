@@ -7,7 +7,7 @@ use x509_parser::extensions::{GeneralName, GeneralSubtree};
 
 use super::error;
 use super::principal::{self, Names};
-use crate::Error;
+use crate::error::Error;
 
 /// How the `GeneralName` of a URI begins: context-specific, primitive, number 6.
 const URI_TAG: u8 = 0x86;

@@ -6,7 +6,7 @@ use base64::Engine;
 use rustls::pki_types::CertificateDer;
 use serde::Deserialize;
 
-use crate::json;
+use crate::util::json;
 
 const MAX_ID_BYTES: usize = 2048;
 const MAX_DOMAIN_BYTES: usize = 255;

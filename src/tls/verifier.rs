@@ -13,7 +13,7 @@ use super::error;
 use super::failure::distrusted;
 use super::material::Roots;
 use super::verify::{Presented, Role};
-use crate::Watch;
+use crate::watch::Watch;
 
 /// Verifies the clients of a filter chain.
 #[derive(Debug)]

@@ -16,7 +16,7 @@ use x509_parser::x509::X509Version;
 use super::failure::{distrusted, from_webpki};
 use super::principal::parse;
 use super::{error, root, subject};
-use crate::Error;
+use crate::error::Error;
 
 /// A set of trusted certificates.
 #[derive(Debug, Default)]

@@ -9,12 +9,13 @@ use serde::Serialize;
 use super::canonical_name;
 use super::near_miss::{NearMiss, near_misses};
 use crate::chain::eliminate;
+use crate::error::{Error, ErrorKind};
 use crate::peer::{Addresses, ClientCertificate, Hello, Peer, Principal};
 use crate::policy::{
     self, Caller, Head, HttpSettings, Observer, Policy, Protocol, Rejection, Route, RouteSource,
     VirtualHost,
 };
-use crate::{Error, ErrorKind, FilterChain, Listener, RouteConfiguration};
+use crate::resource::{FilterChain, Listener, RouteConfiguration};
 
 /// A connection, and one RPC on it.
 #[derive(Debug)]

@@ -10,13 +10,11 @@ use serde_json::Value;
 
 pub use self::explain::{ChainOutcome, Explanation, FilterOutcome, Probe, Verdict, explain};
 pub use self::near_miss::NearMiss;
-use crate::bootstrap::{Host, Target};
+use crate::bootstrap::{Bootstrap, Host, Target};
 pub use crate::client::file::find::{Found, RecordedNack};
-use crate::limits::Limits;
-use crate::resource::pb;
-use crate::{
-    Bootstrap, Error, ErrorKind, Limit, Listener, Resource, RouteConfiguration, Validator,
-};
+use crate::error::{Error, ErrorKind};
+use crate::limits::{Limit, Limits};
+use crate::resource::{Listener, Resource, RouteConfiguration, Validator, pb};
 
 /// A resource that would be accepted.
 #[derive(Debug)]
@@ -94,22 +92,23 @@ pub fn is_local(server_uri: &str) -> bool {
 
 /// Reads a text file as the library does.
 pub fn read_text(path: &Path) -> Result<String, Error> {
-    crate::text::read_file(path, Limits::default().budget(Limit::FileBytes))
+    let size = Limits::default().budget(Limit::FileBytes);
+    Ok(crate::util::file::read_text(path, size)?)
 }
 
 /// Parses JSON as the library does.
 pub fn parse_json(text: &str) -> Result<Value, String> {
-    crate::json::parse(text)
+    crate::util::json::parse(text)
 }
 
 /// Converts JSON to a typed value, with the path in any error.
 pub fn convert_json<T: serde::de::DeserializeOwned>(value: &Value) -> Result<T, String> {
-    crate::json::convert(value)
+    crate::util::json::convert(value)
 }
 
 /// Escapes control characters.
 pub fn printable(text: &str) -> String {
-    crate::text::printable(text)
+    crate::util::text::printable(text)
 }
 
 /// An error with its sources.

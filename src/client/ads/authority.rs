@@ -10,7 +10,8 @@ use super::link::Link;
 use super::notice::Notice;
 use super::response::{Outcome, Response};
 use crate::bootstrap::ServerConfig;
-use crate::{Error, ErrorKind, Resource};
+use crate::error::{Error, ErrorKind};
+use crate::resource::Resource;
 
 /// The types whose responses list every resource, so that absence means deletion.
 const COMPLETE_TYPES: [&str; 2] = [

@@ -2,7 +2,9 @@
 
 use std::time::SystemTime;
 
-use crate::{Error, Listener, Resource, RouteConfiguration, WatchState};
+use crate::error::Error;
+use crate::resource::{Listener, Resource, RouteConfiguration};
+use crate::watch::WatchState;
 
 /// Passes a resource's state on to one watch.
 pub(super) type Sink = Box<dyn Fn(WatchState<&Cached>) + Send>;

@@ -23,10 +23,12 @@ use super::response::Response;
 use super::stream::Channel;
 use super::transport::Transport;
 use crate::bootstrap::{Node, unescaped};
-use crate::resource::pb;
+use crate::error::{Error, ErrorKind};
+use crate::limits::Limit;
 use crate::resource::pb::discovery::DiscoveryRequest;
-use crate::throttle::Throttle;
-use crate::{Error, ErrorKind, Limit, Validator, retry};
+use crate::resource::{Validator, pb};
+use crate::util::retry;
+use crate::util::throttle::Throttle;
 
 pub(super) struct Shared {
     pub(super) options: AdsClientBuilder,
@@ -281,9 +283,8 @@ impl Shared {
 
 fn start_runtime() -> std::io::Result<(Handle, oneshot::Sender<()>)> {
     let ((running, stopped), (started, handle)) = (oneshot::channel(), std::sync::mpsc::channel());
-    crate::thread::spawn(
-        "xds-client",
-        move || match tokio::runtime::Builder::new_current_thread()
+    crate::util::thread::spawn("xds-client", move || {
+        match tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .thread_name("xds-client")
             .build()
@@ -293,8 +294,8 @@ fn start_runtime() -> std::io::Result<(Handle, oneshot::Sender<()>)> {
                 let _ = runtime.block_on(stopped);
             }
             Err(error) => _ = started.send(Err(error)),
-        },
-    )?;
+        }
+    })?;
     Ok((handle.recv().map_err(std::io::Error::other)??, running))
 }
 

@@ -7,9 +7,9 @@ use foldhash::HashMap;
 use tokio::time::Instant;
 
 use crate::bootstrap::ServerConfig;
+use crate::error::{Error, ErrorKind};
 use crate::resource::pb;
-use crate::retry::Backoff;
-use crate::{Error, ErrorKind};
+use crate::util::retry::Backoff;
 
 /// A stream that lasted this long was not part of a loop of reconnections.
 const SETTLED_STREAM: Duration = Duration::from_secs(10);

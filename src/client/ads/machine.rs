@@ -12,9 +12,9 @@ use super::cache::{Entry, FaultKind, Known, Sink};
 use super::link::{Ending, Link};
 use super::notice::{GENERATOR_ADVICE, Notice};
 use super::response::{Outcome, Response};
-use crate::bootstrap::{ServerConfig, authority_of, canonical_name, unescaped};
+use crate::bootstrap::{Bootstrap, ServerConfig, authority_of, canonical_name, unescaped};
+use crate::error::{Error, ErrorKind};
 use crate::resource::pb;
-use crate::{Bootstrap, Error, ErrorKind};
 
 const DOES_NOT_EXIST_AFTER: Duration = Duration::from_secs(15);
 const TIMEOUT_AFTER: Duration = Duration::from_secs(30);
@@ -188,7 +188,7 @@ impl Machine {
         let link = live(&mut self.links, session)?;
         let uri = link.config.uri.clone();
         let (Ending::Lost(cause) | Ending::Unwelcome(cause) | Ending::Refused(cause)) = ending;
-        let (before, cause) = (link.outage.clone(), crate::text::one_line(cause));
+        let (before, cause) = (link.outage.clone(), crate::util::text::one_line(cause));
         let delay = link.close(ending, now);
         let changed = link.outage != before;
         let notice = match link.outage.clone() {
@@ -270,7 +270,7 @@ impl Machine {
             }
             Some(_) if repeats => {}
             Some(reason) => {
-                let version = crate::text::one_line(version);
+                let version = crate::util::text::one_line(version);
                 self.notices.push(Notice::Rejected {
                     uri: link.config.uri.clone(),
                     version,

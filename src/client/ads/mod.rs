@@ -31,11 +31,11 @@ use self::driver::Shared;
 pub use self::stats::{ClientStats, ControlPlaneStats, ResourceCount};
 use self::token::TokenSource;
 use self::transport::Keepalive;
-use crate::ErrorKind;
-use crate::{
-    Bootstrap, Error, Listener, Resource, RouteConfiguration, Validator, ValidatorBuilder, Watch,
-    WatchSender, WatchState, XdsClient,
-};
+use crate::bootstrap::Bootstrap;
+use crate::client::XdsClient;
+use crate::error::{Error, ErrorKind};
+use crate::resource::{Listener, Resource, RouteConfiguration, Validator, ValidatorBuilder};
+use crate::watch::{Watch, WatchSender, WatchState};
 
 const A88_VARIABLE: &str = "GRPC_EXPERIMENTAL_XDS_DATA_ERROR_HANDLING";
 

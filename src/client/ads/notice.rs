@@ -3,8 +3,8 @@
 //! The machine runs under a lock, and a log subscriber may block or call the client. So it only
 //! collects these, and they are logged once the lock is released.
 
-use crate::Error;
-use crate::throttle::{Throttle, throttled};
+use crate::error::Error;
+use crate::util::throttle::{Throttle, throttled};
 
 /// What to do when Istio takes a node for a sidecar.
 pub(super) const GENERATOR_ADVICE: &str = "it sent a sidecar's Listeners (virtualInbound) instead; \

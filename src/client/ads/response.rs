@@ -7,8 +7,9 @@ use bytes::Bytes;
 
 use super::cache::{Cached, Known, Rejected, Value};
 use crate::bootstrap::canonical_name;
-use crate::resource::pb;
-use crate::{Error, ErrorKind, Resource, Validator, text};
+use crate::error::{Error, ErrorKind};
+use crate::resource::{Resource, Validator, pb};
+use crate::util::text;
 
 /// Control planes log the NACK, and may refuse a large request.
 const MAX_NACK_BYTES: usize = 64 << 10;

@@ -10,9 +10,10 @@ use super::cache::Value;
 use super::link::Ending;
 use super::machine::{Machine, Session, WatchId};
 use super::response::Response;
-use crate::resource::pb;
+use crate::bootstrap::Bootstrap;
 use crate::resource::pb::discovery::{DiscoveryRequest, DiscoveryResponse};
-use crate::{Bootstrap, Listener, Resource, RouteConfiguration, Validator, Watch, WatchSender};
+use crate::resource::{Listener, Resource, RouteConfiguration, Validator, pb};
+use crate::watch::{Watch, WatchSender};
 
 pub(crate) struct Simulated {
     pub(super) machine: Machine,

@@ -6,9 +6,10 @@ use tonic::Code;
 
 use super::ClientStats;
 use super::simulated::{Simulated, Watched, server};
-use crate::resource::pb;
+use crate::error::ErrorKind;
+use crate::resource::{Resource, pb};
 use crate::testing::{ChainSpec, ListenerSpec, RouteSpec, RoutesSpec};
-use crate::{ErrorKind, Resource, WatchState};
+use crate::watch::WatchState;
 
 const LDS: &str = Resource::LISTENER;
 const RDS: &str = Resource::ROUTES;

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use crate::bootstrap::{ChannelCredentials, ServerConfig};
 use crate::error::BoxError;
 use crate::limits::Budget;
-use crate::text;
+use crate::util::file;
 
 /// A token counts as expired this many seconds early.
 const EXPIRY_MARGIN: f64 = 30.0;
@@ -72,7 +72,7 @@ fn token_file(path: PathBuf, file_size: Budget) -> Arc<TokenSource> {
     let cached = Mutex::new(None::<(String, f64)>);
     let read = Arc::new(move || -> Result<String, String> {
         let text =
-            text::read_file(&path, file_size).map_err(|error| format!("UNAVAILABLE: {error}"));
+            file::read_text(&path, file_size).map_err(|error| format!("UNAVAILABLE: {error}"));
         let fresh = text.and_then(|text| match expiry(text.trim()) {
             Some(expiry) => Ok((text.trim().to_owned(), expiry)),
             None => Err(format!(

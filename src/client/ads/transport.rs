@@ -23,9 +23,10 @@ use super::dial::{self, Io, Proxies, Route};
 use super::stream::Channel;
 use super::token::Tokens;
 use crate::bootstrap::{ChannelCredentials, ServerConfig, Target};
-use crate::error::{BoxError, with_sources};
+use crate::error::{BoxError, Error, with_sources};
+use crate::limits::Limit;
+use crate::resource::Validator;
 use crate::tls::{self, FileWatcher};
-use crate::{Error, Limit, Validator};
 
 /// gRPC's minimum connect timeout.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
@@ -287,4 +288,4 @@ impl AsyncRead for Greeting {
     }
 }
 
-crate::forward::async_write!(Greeting => io);
+crate::util::forward::async_write!(Greeting => io);

@@ -2,8 +2,9 @@
 
 use serde_json::Value;
 
-use crate::limits::Budget;
-use crate::{Limit, Validator, json};
+use crate::limits::{Budget, Limit};
+use crate::resource::Validator;
+use crate::util::json;
 
 /// The same as JSON's.
 const MAX_DEPTH: usize = 128;

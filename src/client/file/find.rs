@@ -6,8 +6,7 @@ use serde_json::{Map, Value};
 
 use super::from_json::{self, join};
 use super::schema;
-use crate::Resource;
-use crate::resource::pb;
+use crate::resource::{Resource, pb};
 
 // Field names here are in the form that `plain` gives, which covers both of proto JSON's spellings.
 

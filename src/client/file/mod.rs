@@ -19,10 +19,10 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::bootstrap::canonical_name;
-use crate::resource::pb;
-use crate::{
-    Error, ErrorKind, Listener, RouteConfiguration, Validator, Watch, WatchSender, XdsClient,
-};
+use crate::client::XdsClient;
+use crate::error::{Error, ErrorKind};
+use crate::resource::{Listener, RouteConfiguration, Validator, pb};
+use crate::watch::{Watch, WatchSender};
 
 /// A change is read once the files have stood still for this long, which outlasts an ordinary save.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -84,7 +84,8 @@ impl FileClient {
             ..State::default()
         };
         let ((running, stopped), theirs) = (mpsc::channel(), shared.clone());
-        let thread = crate::thread::spawn("xds-files", move || theirs.follow(read_at, &stopped));
+        let thread =
+            crate::util::thread::spawn("xds-files", move || theirs.follow(read_at, &stopped));
         thread.map_err(|cause| {
             Error::new(
                 ErrorKind::File,
@@ -270,11 +271,11 @@ impl State {
 
     fn publish<T>(&self, found: Result<T, Option<Error>>, sender: &WatchSender<T>) {
         sender.set(match found {
-            Ok(resource) => crate::WatchState::Ready {
+            Ok(resource) => crate::watch::WatchState::Ready {
                 resource,
                 ambient_error: self.problem.clone(),
             },
-            Err(why) => crate::WatchState::Failed(
+            Err(why) => crate::watch::WatchState::Failed(
                 why.unwrap_or_else(|| Error::new(ErrorKind::NotFound, "no file has it")),
             ),
         });

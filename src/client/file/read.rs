@@ -4,7 +4,11 @@ use std::path::Path;
 
 use super::document;
 use super::find::{self, Found};
-use crate::{Error, ErrorKind, Limit, Resource, Validator, text};
+use crate::error::{Error, ErrorKind};
+use crate::limits::Limit;
+use crate::resource::{Resource, Validator};
+use crate::util::file;
+use crate::util::text;
 
 /// At the deepest nesting allowed, the parsers need more than a thread's usual stack.
 const STACK_BYTES: usize = 32 << 20;
@@ -28,7 +32,7 @@ impl Resource {
 }
 
 pub(crate) fn read_file(path: &Path, validator: &Validator) -> Result<Found, Error> {
-    let text = text::read_file(path, validator.budget(Limit::FileBytes))?;
+    let text = file::read_text(path, validator.budget(Limit::FileBytes))?;
     parse(&text, validator).map_err(|error| error.about(path.display()))
 }
 

@@ -66,7 +66,7 @@ impl Decoder<'_> {
         let unusable = |cause| {
             format!(
                 "{} is not a usable RE2 pattern: {cause}",
-                crate::text::quoted(source)
+                crate::util::text::quoted(source)
             )
         };
         let regex = known.map_or_else(|| pool.compile(source, limits).map_err(unusable), Ok)?;

@@ -2,8 +2,8 @@
 
 use std::fmt::{self, Display};
 
+use crate::error::{Error, ErrorKind};
 use crate::limits::Exceeded;
-use crate::{Error, ErrorKind};
 
 #[derive(Debug)]
 pub(in crate::resource) struct Invalid {

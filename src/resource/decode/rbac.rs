@@ -180,8 +180,12 @@ impl Decoder<'_> {
         let template = self
             .decode::<pb::uri_template::UriTemplateMatchConfig>(&any.value)?
             .path_template;
-        let regex = uri_template::to_regex(&template)
-            .map_err(|cause| format!("{} is invalid: {cause}", crate::text::quoted(&template)));
+        let regex = uri_template::to_regex(&template).map_err(|cause| {
+            format!(
+                "{} is invalid: {cause}",
+                crate::util::text::quoted(&template)
+            )
+        });
         self.regex(regex.at("path_template")?).map(Rule::Path)
     }
 

@@ -317,7 +317,8 @@ fn millionths(fraction: pb::core::RuntimeFractionalPercent) -> Result<u32> {
         1 => 100,
         2 => 1,
         unknown => {
-            return invalid(format_args!("unknown value {unknown}")).at("default_value.denominator");
+            return invalid(format_args!("unknown value {unknown}"))
+                .at("default_value.denominator");
         }
     };
     Ok(fraction.numerator.saturating_mul(scale))

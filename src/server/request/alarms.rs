@@ -8,9 +8,9 @@ use std::time::Duration;
 use http::{HeaderMap, HeaderName};
 use tokio::time::Instant;
 
-use crate::listener::{Phase, RunningRpc, Side};
+use crate::listener::{ConnectionInfo, Phase, RunningRpc, Side};
 use crate::policy::Rejection;
-use crate::{ConnectionInfo, retry};
+use crate::util::retry;
 
 pub(super) struct Alarms {
     /// From `grpc-timeout`, for the whole request.

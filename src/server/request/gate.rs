@@ -5,10 +5,11 @@ use std::sync::Arc;
 use http::HeaderMap;
 use http::request::Parts;
 
-use crate::listener::RunningRpc;
+use crate::error::Error;
+use crate::listener::{ConnectionInfo, RunningRpc};
 use crate::policy::{AuditEvent, Head, Observer, Protocol, Rejection, Verdict};
-use crate::throttle::throttled;
-use crate::{ConnectionInfo, Error, text};
+use crate::util::text;
+use crate::util::throttle::throttled;
 
 /// What HTTP/2 counts for each header beside its name and value (RFC 9113, 6.5.2).
 const FIELD_OVERHEAD: usize = 32;

@@ -30,9 +30,8 @@ use self::outbox::Outbox;
 use self::reply::Reply;
 use super::options::Options;
 use super::service::GrpcService;
-use crate::ConnectionInfo;
 use crate::error::BoxError;
-use crate::listener::Phase;
+use crate::listener::{ConnectionInfo, Phase};
 use crate::policy::{Protocol, Rejection};
 
 /// What the requests of one connection share.

@@ -5,7 +5,7 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
 use tonic::{Code, Status};
 
-use crate::ConnectionInfo;
+use crate::listener::ConnectionInfo;
 use crate::policy::{Protocol, Rejection};
 
 pub(in crate::server) struct Reply {

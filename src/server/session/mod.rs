@@ -26,8 +26,8 @@ use super::options::Settings;
 use super::request::Requests;
 use super::service::GrpcService;
 use crate::listener::{Admitted, Phase};
-use crate::retry;
-use crate::throttle::throttled;
+use crate::util::retry;
+use crate::util::throttle::throttled;
 
 /// gRFC A9: so that connections made together do not all end together.
 const AGE_JITTER: f64 = 0.1;

@@ -8,8 +8,8 @@ use h2::{Ping, PingPong};
 use tokio::time::{Instant, Sleep};
 
 use super::Http2;
-use crate::retry;
 use crate::server::options::{FIRST_ADAPTIVE_WINDOW, Options, connection_window_for};
+use crate::util::retry;
 
 /// As in gRPC. Beyond this it is TCP's window that holds a stream back.
 const MAX_ADAPTIVE_WINDOW: u32 = 16 << 20;

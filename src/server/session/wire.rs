@@ -12,8 +12,7 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep};
 
-use crate::Connection;
-use crate::listener::{Handshake, timed_out};
+use crate::listener::{Connection, Handshake, timed_out};
 
 /// The preface is a magic string and a SETTINGS frame, whose header starts with its length.
 const MAGIC_BYTES: usize = 24;

@@ -1,0 +1,41 @@
+//! Makes text from outside safe to show.
+
+/// Longer messages lose their middle: the subject comes first and the reason last.
+const MAX_LINE_CHARS: usize = 2000;
+
+/// Escapes whatever could move a terminal's cursor, reorder text or forge a log line.
+pub(crate) fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        let reorders = matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if c.is_control() || reorders {
+            safe.extend(c.escape_default());
+        } else {
+            safe.push(c);
+        }
+    }
+    safe
+}
+
+/// [`printable`], and of bounded length.
+pub(crate) fn one_line(text: &str) -> String {
+    let half = MAX_LINE_CHARS / 2;
+    match (
+        text.char_indices().nth(half),
+        text.char_indices().nth_back(half),
+    ) {
+        (Some((head, _)), Some((tail, _))) if head < tail => {
+            printable(&format!("{} [...] {}", &text[..head], &text[tail..]))
+        }
+        _ => printable(text),
+    }
+}
+
+/// A name in quotes, cut short if it is long, for a message that may be repeated many times.
+pub(crate) fn quoted(name: &str) -> String {
+    const MAX_CHARS: usize = 200;
+    match name.char_indices().nth(MAX_CHARS) {
+        Some((end, _)) => format!("{:?}...", &name[..end]),
+        None => format!("{name:?}"),
+    }
+}

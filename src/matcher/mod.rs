@@ -52,6 +52,7 @@ impl StringMatcher {
             Place::Whole => equal(value),
             Place::Start => equal(&value[..text.len()]),
             Place::End => equal(&value[spare..]),
+            Place::Anywhere if !ignore_case => memchr::memmem::find(value, text).is_some(),
             Place::Anywhere => (0..=spare).any(|at| equal(&value[at..at + text.len()])),
         }
     }

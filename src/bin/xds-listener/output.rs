@@ -1,8 +1,11 @@
 //! Everything that reaches the terminal goes through here, where control characters are escaped.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 
+use anstyle::{AnsiColor, Style};
+use serde::{Serialize, Serializer};
 use serde_json::Value;
+use serde_saphyr::DoubleQuoted;
 use xds_listener::tooling::printable;
 
 #[derive(Clone, Copy)]
@@ -13,54 +16,61 @@ pub(crate) enum Tone {
     Bad,
 }
 
+impl Tone {
+    fn style(self) -> Style {
+        match self {
+            Self::Plain => Style::new(),
+            Self::Good => AnsiColor::Green.on_default(),
+            Self::Doubtful => AnsiColor::Yellow.on_default(),
+            Self::Bad => AnsiColor::Red.on_default(),
+        }
+    }
+}
+
 /// Aligned columns. Each row colours its first cell.
 #[derive(Default)]
-pub(crate) struct Table(Vec<(Tone, Vec<String>)>);
+pub(crate) struct Table(Vec<Row>);
+
+struct Row {
+    tone: Tone,
+    cells: Vec<String>,
+}
 
 impl Table {
     pub(crate) fn row(&mut self, tone: Tone, cells: &[&str]) {
-        self.0
-            .push((tone, cells.iter().map(|cell| printable(cell)).collect()));
+        let cells = cells.iter().map(|cell| printable(cell)).collect();
+        self.0.push(Row { tone, cells });
     }
 
     pub(crate) fn print(&self) -> io::Result<()> {
-        let has_colour = io::stdout().is_terminal()
-            && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-        // A row's last cell may run on, so it widens no column.
-        let mut widths = Vec::new();
-        for (_, cells) in &self.0 {
-            widths.resize(widths.len().max(cells.len()), 0);
-            for (width, cell) in widths
-                .iter_mut()
-                .zip(&cells[..cells.len().saturating_sub(1)])
-            {
-                *width = cell.chars().count().max(*width);
-            }
-        }
+        let widths = self.widths();
         let mut text = String::new();
-        for (tone, cells) in &self.0 {
+        for row in &self.0 {
             let mut line = String::new();
-            for (column, (cell, width)) in cells.iter().zip(&widths).enumerate() {
-                line += &match tone {
-                    Tone::Good if has_colour && column == 0 => {
-                        format!("\x1b[32m{cell:width$}\x1b[0m  ")
-                    }
-                    Tone::Doubtful if has_colour && column == 0 => {
-                        format!("\x1b[33m{cell:width$}\x1b[0m  ")
-                    }
-                    Tone::Bad if has_colour && column == 0 => {
-                        format!("\x1b[31m{cell:width$}\x1b[0m  ")
-                    }
-                    _ => format!(
-                        "{cell}{}",
-                        " ".repeat(width.saturating_sub(cell.chars().count()) + 2)
-                    ),
-                };
+            let mut style = row.tone.style();
+            for (cell, width) in row.cells.iter().zip(&widths) {
+                // `format!` would panic on a width above 65,535.
+                let padding = " ".repeat(width.saturating_sub(cell.chars().count()));
+                line += &format!("{style}{cell}{style:#}{padding}  ");
+                style = Style::new();
             }
             text += line.trim_end();
             text.push('\n');
         }
         print(&text)
+    }
+
+    fn widths(&self) -> Vec<usize> {
+        let mut widths = Vec::new();
+        for Row { cells, .. } in &self.0 {
+            widths.resize(widths.len().max(cells.len()), 0);
+            // A row's last cell may run on, so it widens no column.
+            let bounded = &cells[..cells.len().saturating_sub(1)];
+            for (width, cell) in widths.iter_mut().zip(bounded) {
+                *width = cell.chars().count().max(*width);
+            }
+        }
+        widths
     }
 }
 
@@ -68,53 +78,29 @@ pub(crate) fn complain(label: &str, message: &str) {
     let _ = writeln!(io::stderr(), "{label}: {}", printable(message));
 }
 
-pub(crate) fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
+pub(crate) fn print_json(value: &impl Serialize) -> io::Result<()> {
     print(&(escape_json(&serde_json::to_string_pretty(value)?) + "\n"))
 }
 
-/// Block style, with every string quoted as in JSON, so that none reads back as another type.
 pub(crate) fn print_yaml(value: &Value) -> io::Result<()> {
-    fn lines(value: &Value) -> Vec<String> {
-        let mut all = Vec::new();
-        let is_block = |value: &Value| {
-            value.as_object().is_some_and(|o| !o.is_empty())
-                || value.as_array().is_some_and(|a| !a.is_empty())
-        };
-        match value {
-            Value::Object(object) if is_block(value) => {
-                for (key, value) in object {
-                    let is_plain = key.len() > 1
-                        && key.bytes().all(|b| b.is_ascii_alphabetic())
-                        && ![
-                            "null", "true", "false", "yes", "no", "on", "off", "inf", "nan",
-                        ]
-                        .contains(&&*key.to_ascii_lowercase());
-                    let key = if is_plain {
-                        key.clone()
-                    } else {
-                        Value::from(&**key).to_string()
-                    };
-                    if is_block(value) {
-                        all.push(format!("{key}:"));
-                        all.extend(lines(value).into_iter().map(|line| format!("  {line}")));
-                    } else {
-                        all.push(format!("{key}: {value}"));
-                    }
-                }
+    let yaml = serde_saphyr::to_string(&Quoted(value)).map_err(io::Error::other)?;
+    print(&escape_json(&yaml))
+}
+
+/// Has every string written in double quotes, the one style in which YAML has escapes.
+struct Quoted<'a>(&'a Value);
+
+impl Serialize for Quoted<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0 {
+            Value::String(text) => DoubleQuoted(text).serialize(serializer),
+            Value::Array(items) => serializer.collect_seq(items.iter().map(Quoted)),
+            Value::Object(members) => {
+                serializer.collect_map(members.iter().map(|(key, value)| (key, Quoted(value))))
             }
-            Value::Array(items) if is_block(value) => {
-                let marked = |(at, line)| format!("{} {line}", if at == 0 { '-' } else { ' ' });
-                all.extend(
-                    items
-                        .iter()
-                        .flat_map(|item| lines(item).into_iter().enumerate().map(marked)),
-                );
-            }
-            scalar => all.push(scalar.to_string()),
+            other => other.serialize(serializer),
         }
-        all
     }
-    print(&(escape_json(&lines(value).join("\n")) + "\n"))
 }
 
 /// JSON leaves DEL, the C1 controls and the bidirectional marks raw. They occur only in strings.
@@ -130,9 +116,10 @@ fn escape_json(json: &str) -> String {
     safe
 }
 
+/// anstream leaves colours out unless this is a terminal that wants them.
 /// A reader that has seen enough, such as `head`, is no error.
 fn print(text: &str) -> io::Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
+    match anstream::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written,
     }

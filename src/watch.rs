@@ -4,7 +4,7 @@ use std::fmt;
 
 use tokio::sync::watch;
 
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 
 /// What is known about a watched resource (gRFC A88).
 #[derive(Clone, Debug, PartialEq)]
@@ -98,6 +98,24 @@ impl<T: Clone> Watch<T> {
             if receiver.changed().await.is_err() {
                 std::future::pending().await
             }
+        }
+    }
+
+    /// The state of a resource's watch whose sender is gone. It must not stay pending, or pass for
+    /// being up to date.
+    pub(crate) fn abandoned_state(&self) -> WatchState<T> {
+        let cause = "the xDS client dropped the watch, so no update will come";
+        let dropped = Error::new(ErrorKind::Unavailable, cause);
+        match self.state() {
+            WatchState::Pending => WatchState::Failed(dropped),
+            WatchState::Ready {
+                resource,
+                ambient_error,
+            } => WatchState::Ready {
+                resource,
+                ambient_error: ambient_error.or(Some(dropped)),
+            },
+            failed @ WatchState::Failed(_) => failed,
         }
     }
 

@@ -6,34 +6,33 @@ use std::time::Duration;
 
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+use super::XdsListener;
 use super::accept::Acceptor;
+use super::connection::{Admission, AdmissionRules, StreamOptions};
 use super::driver::Driver;
-use super::reporter::{Callback, Reporter};
-use super::{Shared, Status, StreamOptions, Terms, XdsListener};
+use super::machine::Machine;
+use super::open::{Health, OpenConnections, Terms, UpdateRules};
+use super::report::{Callback, Report, Status};
 use crate::client::XdsClient;
 use crate::error::{Error, ErrorKind};
 use crate::tls::Credentials;
 use crate::util::retry::Backoff;
 
-#[derive(Clone, Debug)]
-pub(crate) struct Options {
-    pub(crate) drain_grace: Duration,
-    pub(crate) policy_in_place: bool,
-    pub(super) drain_spread: Duration,
-    pub(super) drain_all: bool,
-    pub(super) handshake_timeout: Duration,
-    pub(super) warming_timeout: Duration,
-    pub(super) max_connections: usize,
-    pub(super) max_handshakes: usize,
-}
-
 /// Builds an [`XdsListener`].
+///
+/// ```
+/// let builder = xds_listener::XdsListener::builder()
+///     .on_mode_change(|status| eprintln!("{status}"))
+///     .max_connections(10_000);
+/// ```
 #[must_use]
 pub struct ListenerBuilder {
-    pub(super) options: Options,
-    stream_options: StreamOptions,
+    admission: AdmissionRules,
+    updates: UpdateRules,
+    warming_timeout: Duration,
     credentials: Credentials,
     pub(super) backoff: Backoff,
     callback: Option<Callback>,
@@ -41,19 +40,20 @@ pub struct ListenerBuilder {
 
 impl ListenerBuilder {
     pub(super) fn new() -> Self {
-        let options = Options {
-            drain_grace: Duration::from_secs(600),
-            policy_in_place: false,
-            drain_spread: Duration::ZERO,
-            drain_all: false,
-            handshake_timeout: Duration::from_secs(120),
-            warming_timeout: Duration::from_secs(60),
-            max_connections: usize::MAX,
-            max_handshakes: 16_384,
-        };
         Self {
-            options,
-            stream_options: StreamOptions::default(),
+            admission: AdmissionRules {
+                max_connections: usize::MAX,
+                max_handshakes: 16_384,
+                handshake_timeout: Duration::from_secs(120),
+                stream: StreamOptions::default(),
+            },
+            updates: UpdateRules {
+                grace: Duration::from_secs(600),
+                spread: Duration::ZERO,
+                policy_in_place: false,
+                drain_all: false,
+            },
+            warming_timeout: Duration::from_secs(60),
             credentials: Credentials::unchosen(),
             backoff: Backoff::doubling(Duration::from_millis(5), Duration::from_secs(1)),
             callback: None,
@@ -78,7 +78,7 @@ impl ListenerBuilder {
 
     /// How long a connection may live once its drain is decided. Default: 10 minutes.
     pub fn drain_grace(mut self, grace: Duration) -> Self {
-        self.options.drain_grace = grace;
+        self.updates.grace = grace;
         self
     }
 
@@ -88,7 +88,7 @@ impl ListenerBuilder {
     /// The next RPC uses the new policy. A running RPC that it would refuse is ended after the
     /// drain grace time. A change of TLS settings or of the chain's name still drains.
     pub fn policy_in_place(mut self, enabled: bool) -> Self {
-        self.options.policy_in_place = enabled;
+        self.updates.policy_in_place = enabled;
         self
     }
 
@@ -98,41 +98,41 @@ impl ListenerBuilder {
     /// While a connection waits, its new RPCs are judged by the new policy. A change of TLS
     /// settings, a removed chain and a deleted Listener do not wait.
     pub fn drain_spread(mut self, window: Duration) -> Self {
-        self.options.drain_spread = window;
+        self.updates.spread = window;
         self
     }
 
     /// Also drains the connections that a changed Listener would serve just as before, as gRFC A36
     /// prescribes. Default: off. It has no effect with [`policy_in_place`](Self::policy_in_place).
     pub fn drain_all_on_update(mut self, enabled: bool) -> Self {
-        self.options.drain_all = enabled;
+        self.updates.drain_all = enabled;
         self
     }
 
     /// One deadline for TLS inspection, the wait for certificates, the TLS handshake and, under
     /// [`XdsServer`](crate::XdsServer), the HTTP/2 preface. Default: 120 seconds.
     pub fn handshake_timeout(mut self, timeout: Duration) -> Self {
-        self.options.handshake_timeout = timeout;
+        self.admission.handshake_timeout = timeout;
         self
     }
 
     /// How long a new Listener waits for its routes before it becomes active without them, for
     /// clients that have no timer of their own. Default: 60 seconds.
     pub fn warming_timeout(mut self, timeout: Duration) -> Self {
-        self.options.warming_timeout = timeout;
+        self.warming_timeout = timeout;
         self
     }
 
     /// Closes new connections while this many are open, so that descriptors remain for the control
     /// plane and for certificate files. Default: no cap.
     pub fn max_connections(mut self, max: usize) -> Self {
-        self.options.max_connections = max;
+        self.admission.max_connections = max;
         self
     }
 
     /// Closes new connections while this many are in their handshake. Default: 16,384.
     pub fn max_pending_handshakes(mut self, max: usize) -> Self {
-        self.options.max_handshakes = max;
+        self.admission.max_handshakes = max;
         self
     }
 
@@ -147,59 +147,57 @@ impl ListenerBuilder {
 
     /// Sets `TCP_NODELAY` on accepted sockets. Default: on.
     pub fn tcp_nodelay(mut self, enabled: bool) -> Self {
-        self.stream_options.nodelay = Some(enabled);
+        self.admission.stream.nodelay = Some(enabled);
         self
     }
 
     /// Sends TCP keepalive probes on accepted sockets that have been idle this long, or never.
     /// Default: after 15 seconds and then every 15 seconds, as in grpc-go.
     pub fn tcp_keepalive(mut self, idle: impl Into<Option<Duration>>) -> Self {
-        self.stream_options.keepalive = idle.into().into();
+        self.admission.stream.keepalive = idle.into().into();
         self
     }
 
     /// Builds it; see [`XdsListener::new`].
     pub fn build(self, socket: TcpListener, client: impl XdsClient) -> Result<XdsListener, Error> {
-        let unusable = |cause: &dyn fmt::Display| {
-            Error::new(
-                ErrorKind::Socket,
-                format_args!("cannot start the listener: {cause}"),
-            )
-        };
-        let runtime = Handle::try_current().map_err(|e| unusable(&e))?;
-        let address = socket.local_addr().map_err(|e| unusable(&e))?;
+        let runtime = Handle::try_current().map_err(cannot_start)?;
+        let address = socket.local_addr().map_err(cannot_start)?;
         let name = client.listener_name(address)?;
-        let reporter = Reporter::new(address, self.callback).map_err(|e| unusable(&e))?;
-        let shared = Arc::new(Shared::new(
-            address,
-            client.node_id(),
-            self.options,
-            reporter,
+        let report = Report::new(address, client.node_id(), self.callback).map_err(cannot_start)?;
+        let open = Arc::new(OpenConnections::new(
+            Arc::new(report),
+            self.updates,
             runtime,
         ));
-        let acceptor = Acceptor::new(socket, self.backoff);
+        let acceptor = Acceptor::new(socket, open.clone(), self.backoff);
+
+        let machine = Machine::new(address, self.warming_timeout);
+        let owner = watch::Sender::new(None);
+        let health = Health::new(owner.subscribe());
         let mut driver = JoinSet::new();
-        driver.spawn(Driver::new(shared.clone(), Box::new(client), name).run(acceptor.clone()));
+        driver
+            .spawn(Driver::new(open.clone(), client, name, machine, health).run(acceptor.clone()));
         Ok(XdsListener {
-            shared,
-            terms: Arc::new(Terms {
-                credentials: self.credentials,
-                enforces_filters: false,
-                is_xds_server: false,
-            }),
-            stream_options: self.stream_options,
             acceptor,
-            announced: None,
+            admission: Admission::new(open, Terms::bare(self.credentials), self.admission),
             handshakes: JoinSet::new(),
+            owner,
+            is_owner_announced: false,
             driver,
         })
     }
 }
 
+fn cannot_start(cause: impl fmt::Display) -> Error {
+    let text = format!("cannot start the listener: {cause}");
+    Error::new(ErrorKind::Socket, text)
+}
+
 impl fmt::Debug for ListenerBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ListenerBuilder")
-            .field("options", &self.options)
+            .field("admission", &self.admission)
+            .field("updates", &self.updates)
             .finish_non_exhaustive()
     }
 }

@@ -2,20 +2,34 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio_stream::wrappers::WatchStream;
 
-use super::{ListenerStats, Mode, Shared, Status};
+use super::connection::Places;
+use super::open::OpenConnections;
+use super::report::{ListenerStats, Mode, Status};
 use crate::error::{Error, ErrorKind};
 
 /// Reads and awaits a listener's state. Cloning is cheap, and it does not keep the listener open.
+///
+/// ```
+/// # async fn wait(listener: xds_listener::XdsListener) -> Result<(), xds_listener::Error> {
+/// let handle = listener.handle();
+/// let status = handle.serving().await?;
+/// println!("{status}, with {} connections", handle.stats().connections.open);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
-pub struct ListenerHandle(pub(super) Arc<Shared>);
+pub struct ListenerHandle {
+    pub(super) open: Arc<OpenConnections>,
+    pub(super) places: Arc<Places>,
+}
 
 impl ListenerHandle {
     /// The current state.
     pub fn status(&self) -> Status {
-        self.0.reporter.status.borrow().clone()
+        self.open.report.status.current()
     }
 
     /// Waits until the mode is [`Mode::Serving`]. Fails only if the listener closes first.
@@ -27,13 +41,11 @@ impl ListenerHandle {
     /// Fails if the client rejects that version, or if the listener closes first.
     pub async fn active(&self, version: &str) -> Result<Status, Error> {
         let is_active = |status: &Status| status.version() == Some(version);
-        let rejection =
-            |status: &Status| status.error.clone().filter(|error| error.rejects(version));
-        let status = self
-            .wait_for(|status| is_active(status) || rejection(status).is_some())
-            .await?;
-        match rejection(&status) {
-            Some(error) if !is_active(&status) => Err(error),
+        let is_settled =
+            |status: &Status| is_active(status) || status.rejection_of(version).is_some();
+        let status = self.wait_for(is_settled).await?;
+        match status.rejection_of(version) {
+            Some(rejection) if !is_active(&status) => Err(rejection.clone()),
             _ => Ok(status),
         }
     }
@@ -43,14 +55,14 @@ impl ListenerHandle {
     /// States in quick succession may coalesce. To see each change of mode, use
     /// [`ListenerBuilder::on_mode_change`](crate::ListenerBuilder::on_mode_change).
     pub async fn wait_for(&self, mut test: impl FnMut(&Status) -> bool) -> Result<Status, Error> {
-        let mut changes = self.0.reporter.status.subscribe();
+        let mut changes = self.open.report.status.subscribe();
         loop {
             // Cloned, so that `test` runs with no lock held.
             let status = changes.borrow_and_update().clone();
             if test(&status) {
                 return Ok(status);
             }
-            if status.is_closed || changes.changed().await.is_err() {
+            if status.is_closed() || changes.changed().await.is_err() {
                 return Err(Error::new(ErrorKind::Closed, status));
             }
         }
@@ -58,11 +70,29 @@ impl ListenerHandle {
 
     /// A snapshot of the counters. Its cost grows with the number of open connections.
     pub fn stats(&self) -> ListenerStats {
-        ListenerStats::of(&self.0)
+        self.open.stats()
+    }
+}
+
+// For the servers of this crate.
+impl ListenerHandle {
+    pub(crate) fn changes(&self) -> WatchStream<Status> {
+        WatchStream::new(self.open.report.status.subscribe())
     }
 
-    pub(crate) fn changes(&self) -> WatchStream<Status> {
-        WatchStream::new(self.0.reporter.status.subscribe())
+    /// Makes it not ready, while it goes on serving.
+    pub(crate) fn begin_shutdown(&self) {
+        self.open.report.status.shutting_down();
+    }
+
+    /// Stops the listener, and ends every connection now.
+    pub(crate) fn close_at_once(&self) {
+        self.open.close(None, Some(Duration::ZERO));
+    }
+
+    /// Waits until no connection is open.
+    pub(crate) async fn drained(&self) {
+        self.places.all_free().await;
     }
 }
 

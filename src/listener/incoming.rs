@@ -44,13 +44,11 @@ impl<C> Incoming<C> {
     }
 }
 
+/// The future owns the listener, and hands it back with the connection.
 fn next(mut listener: XdsListener) -> Next {
     Box::pin(async move {
-        listener
-            .accept()
-            .await
-            .ok()
-            .map(|connection| (listener, connection))
+        let connection = listener.accept().await.ok()?;
+        Some((listener, connection))
     })
 }
 

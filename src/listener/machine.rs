@@ -1,4 +1,6 @@
-//! Which configuration is in force (gRFC A36): modes, the address check and warming. There is no I/O.
+//! The mode, and which configuration is in force (gRFC A36). There is no I/O.
+//!
+//! A new Listener is *pending* until its routes have arrived or failed, and then *active*.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -7,26 +9,17 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::open::{ActiveConfig, LoadedRoutes};
 use crate::error::{Error, ErrorKind};
-use crate::policy::{HttpSettings, Policy, RouteSource, RouteTable};
 use crate::resource::{Listener, RouteConfiguration};
 use crate::util::retry;
 use crate::watch::WatchState;
 
-type Routes = Result<RouteConfiguration, Error>;
-
-/// A Listener with all the routes that it names.
+/// The mode, with what goes with it.
 #[derive(Debug)]
-pub(super) struct Config {
-    pub(super) listener: Listener,
-    /// A36: routes that failed to load fail their RPCs, but the listener keeps accepting.
-    pub(super) routes: BTreeMap<Arc<str>, Routes>,
-}
-
-#[derive(Debug)]
-pub(super) enum Outcome {
+pub(super) enum CurrentMode {
     Starting,
-    Serving(Config),
+    Serving(ActiveConfig),
     NotServing(Error),
 }
 
@@ -34,20 +27,20 @@ pub(super) struct Machine {
     bound: SocketAddr,
     warming_timeout: Duration,
     active: Option<Candidate>,
-    /// With the time at which it stops waiting for its routes.
-    pending: Option<(Candidate, Instant)>,
+    pending: Option<Candidate>,
     /// Why there is no active Listener.
     failure: Option<Error>,
-    /// The routes of both the active and the pending Listener. `None` until they resolve.
-    routes: BTreeMap<Arc<str>, Option<Routes>>,
-    /// Why the Listener, or a route configuration that is still in use, may be stale.
-    stale_listener: Option<Error>,
-    stale_routes: BTreeMap<Arc<str>, Error>,
+    /// Why the latest Listener may be stale.
+    staleness: Option<Error>,
+    /// The routes of both the active and the pending Listener.
+    routes: BTreeMap<Arc<str>, WatchState<RouteConfiguration>>,
 }
 
 struct Candidate {
     listener: Listener,
-    rds_names: BTreeSet<Arc<str>>,
+    route_names: BTreeSet<Arc<str>>,
+    /// When it stops waiting for its routes.
+    deadline: Instant,
 }
 
 impl Machine {
@@ -58,135 +51,94 @@ impl Machine {
             active: None,
             pending: None,
             failure: None,
+            staleness: None,
             routes: BTreeMap::new(),
-            stale_listener: None,
-            stale_routes: BTreeMap::new(),
         }
     }
 
     pub(super) fn handle_listener(&mut self, state: WatchState<Listener>, now: Instant) {
-        let listener = match state {
-            WatchState::Pending => return,
+        match state {
+            WatchState::Pending => {}
+            WatchState::Failed(error) => self.stop_serving(error),
             WatchState::Ready {
                 resource,
                 ambient_error,
             } => {
-                self.stale_listener = ambient_error;
-                resource.check_address(self.bound).map(|()| resource)
+                self.staleness = ambient_error;
+                match resource.check_address(self.bound) {
+                    Ok(()) => self.warm(resource, now),
+                    Err(mismatch) => self.stop_serving(mismatch),
+                }
             }
-            WatchState::Failed(error) => Err(error),
-        };
-        match listener {
-            Ok(listener) => {
-                let rds_names = listener.rds_names();
-                // Being sent again must not put off the deadline.
-                let waiting = self
-                    .pending
-                    .take()
-                    .filter(|(pending, _)| pending.rds_names == rds_names);
-                let deadline = waiting
-                    .map_or(retry::after(now, self.warming_timeout), |(_, deadline)| {
-                        deadline
-                    });
-                rds_names
-                    .iter()
-                    .for_each(|name| _ = self.routes.entry(name.clone()).or_default());
-                self.pending = Some((
-                    Candidate {
-                        listener,
-                        rds_names,
-                    },
-                    deadline,
-                ));
-            }
-            Err(error) => (self.active, self.pending, self.failure) = (None, None, Some(error)),
         }
     }
 
     pub(super) fn handle_routes(&mut self, name: &str, state: WatchState<RouteConfiguration>) {
-        let Some(routes) = self.routes.get_mut(name) else {
-            return;
-        };
-        self.stale_routes.remove(name);
-        match state {
-            WatchState::Ready {
-                resource,
-                ambient_error,
-            } => {
-                *routes = Some(Ok(resource));
-                self.stale_routes
-                    .extend(ambient_error.map(|error| (name.into(), error)));
-            }
-            WatchState::Failed(error) => *routes = Some(Err(error)),
-            WatchState::Pending => {}
+        // What is known of routes is never forgotten, only replaced.
+        if let Some(known) = self.routes.get_mut(name)
+            && !is_awaited(&state)
+        {
+            *known = state;
         }
     }
 
     /// Activates the pending Listener if it is ready, and says what is in force.
-    pub(super) fn poll_outcome(&mut self, now: Instant) -> Outcome {
-        let is_resolved = |name: &Arc<str>| self.routes.get(name).is_some_and(Option::is_some);
-        let ready = self.pending.take_if(|(pending, deadline)| {
-            now >= *deadline || pending.rds_names.iter().all(is_resolved)
-        });
-        if let Some((ready, _)) = ready {
-            self.active = Some(ready);
+    pub(super) fn poll_mode(&mut self, now: Instant) -> CurrentMode {
+        if self
+            .pending
+            .as_ref()
+            .is_some_and(|pending| self.is_warm(pending, now))
+        {
+            self.active = self.pending.take();
         }
-        let candidates = [
-            self.active.as_ref(),
-            self.pending.as_ref().map(|(pending, _)| pending),
-        ];
-        self.routes.retain(|name, _| {
+        let candidates = [&self.active, &self.pending];
+        let is_named = |name: &Arc<str>| {
             candidates
                 .iter()
+                .copied()
                 .flatten()
-                .any(|candidate| candidate.rds_names.contains(name))
-        });
-        self.stale_routes
-            .retain(|name, _| self.routes.contains_key(name));
+                .any(|it| it.route_names.contains(name))
+        };
+        self.routes.retain(|name, _| is_named(name));
 
         let Some(active) = &self.active else {
-            return self
-                .failure
-                .clone()
-                .map_or(Outcome::Starting, Outcome::NotServing);
+            return match &self.failure {
+                Some(failure) => CurrentMode::NotServing(failure.clone()),
+                None => CurrentMode::Starting,
+            };
         };
-        let late = || {
-            Err(Error::new(
-                ErrorKind::Unavailable,
-                format!("it did not arrive within {:?}", self.warming_timeout),
-            ))
-        };
-        let routes = active.rds_names.iter().map(|name| {
-            (
-                name.clone(),
-                self.routes
-                    .entry(name.clone())
-                    .or_default()
-                    .get_or_insert_with(late)
-                    .clone(),
-            )
-        });
-        Outcome::Serving(Config {
+        let mut routes = BTreeMap::new();
+        for (name, state) in &mut self.routes {
+            if active.route_names.contains(name) {
+                routes.insert(name.clone(), stop_waiting(state, self.warming_timeout));
+            }
+        }
+        CurrentMode::Serving(ActiveConfig {
             listener: active.listener.clone(),
-            routes: routes.collect(),
+            routes,
         })
+    }
+
+    /// When to poll again if no event comes first.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.pending.as_ref().map(|pending| pending.deadline)
     }
 
     /// What is wrong with the Listener's latest update, or else with that of one of its routes.
     pub(super) fn ambient_error(&self) -> Option<Error> {
-        if self.stale_listener.is_some() {
-            return self.stale_listener.clone();
+        if self.staleness.is_some() {
+            return self.staleness.clone();
         }
-        let mut failed = self
-            .routes
-            .iter()
-            .filter_map(|(name, routes)| Some((name, routes.as_ref()?.as_ref().err()?)));
-        let (name, error) = failed.next().or(self.stale_routes.first_key_value())?;
-        // A new error: the version that it may reject is not the Listener's.
-        Some(Error::new(
-            error.kind(),
-            format_args!("route configuration {name:?}: {error}"),
-        ))
+        self.routes.iter().find_map(|(name, state)| {
+            let error = match state {
+                WatchState::Pending => None,
+                WatchState::Ready { ambient_error, .. } => ambient_error.as_ref(),
+                WatchState::Failed(error) => Some(error),
+            }?;
+            // A new error: the version that it may reject is not the Listener's.
+            let text = format!("route configuration {name:?}: {error}");
+            Some(Error::new(error.kind(), text))
+        })
     }
 
     /// The route configurations that must be watched.
@@ -198,50 +150,51 @@ impl Machine {
         self.routes.contains_key(name)
     }
 
-    /// When to poll again if no event comes first.
-    pub(super) fn deadline(&self) -> Option<Instant> {
-        self.pending.as_ref().map(|(_, deadline)| *deadline)
+    fn warm(&mut self, listener: Listener, now: Instant) {
+        let route_names = listener.rds_names();
+        let deadline = match &self.pending {
+            // Being sent again must not put off the deadline.
+            Some(pending) if pending.route_names == route_names => pending.deadline,
+            _ => retry::after(now, self.warming_timeout),
+        };
+        for name in &route_names {
+            self.routes
+                .entry(name.clone())
+                .or_insert(WatchState::Pending);
+        }
+        self.pending = Some(Candidate {
+            listener,
+            route_names,
+            deadline,
+        });
+    }
+
+    fn is_warm(&self, pending: &Candidate, now: Instant) -> bool {
+        let mut states = pending.route_names.iter().map(|name| &self.routes[name]);
+        now >= pending.deadline || !states.any(is_awaited)
+    }
+
+    fn stop_serving(&mut self, cause: Error) {
+        self.active = None;
+        self.pending = None;
+        self.failure = Some(cause);
     }
 }
 
-impl Config {
-    pub(super) fn policy(&self, settings: &Arc<HttpSettings>) -> Policy {
-        Policy::new(settings.clone(), self.table(settings).cloned())
-    }
+fn is_awaited(state: &WatchState<RouteConfiguration>) -> bool {
+    matches!(state, WatchState::Pending)
+}
 
-    pub(super) fn table<'a>(
-        &'a self,
-        settings: &'a HttpSettings,
-    ) -> Result<&'a Arc<RouteTable>, Error> {
-        match &settings.routes {
-            RouteSource::Inline(table) => Ok(table),
-            RouteSource::Rds(name) => match self.routes.get(name) {
-                Some(routes) => routes
-                    .as_ref()
-                    .map(|routes| &routes.table)
-                    .map_err(Error::clone),
-                None => Err(Error::new(
-                    ErrorKind::NotFound,
-                    "the route configuration is not watched",
-                )),
-            },
+/// The routes of an active Listener. Those that are still awaited count as failed from now on.
+fn stop_waiting(state: &mut WatchState<RouteConfiguration>, waited: Duration) -> LoadedRoutes {
+    match state {
+        WatchState::Ready { resource, .. } => Ok(resource.clone()),
+        WatchState::Failed(error) => Err(error.clone()),
+        WatchState::Pending => {
+            let text = format!("it did not arrive within {waited:?}");
+            let late = Error::new(ErrorKind::Unavailable, text);
+            *state = WatchState::Failed(late.clone());
+            Err(late)
         }
-    }
-
-    pub(super) fn has_same_listener(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.listener.parts, &other.listener.parts)
-    }
-
-    /// Whether they differ in versions at most.
-    pub(super) fn is_same(&self, other: &Self) -> bool {
-        self.has_same_listener(other)
-            && self
-                .routes
-                .values()
-                .zip(other.routes.values())
-                .all(|pair| match pair {
-                    (Ok(a), Ok(b)) => Arc::ptr_eq(&a.table, &b.table),
-                    (a, b) => a.as_ref().err() == b.as_ref().err(),
-                })
     }
 }

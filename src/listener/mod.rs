@@ -1,56 +1,66 @@
 //! The listener: a socket whose mode and filter chains come from an xDS client.
 //!
-//! Configuration flows from the client through [`machine`] into [`shared`], driven by the task in
-//! [`driver`]. Connections flow from [`accept`] through [`admission`] to the caller.
+//! The files beside this one are its heart, and know neither TLS nor HTTP:
+//!
+//! - [`driver`] is the listener's task. It feeds the client's updates to [`machine`], which decides
+//!   the mode, and puts the result in force.
+//! - [`accept`] takes sockets, and backs off after temporary errors.
+//! - [`XdsListener::accept`] has each socket matched to a chain, by `Listener::pick`.
+//!
+//! The folders do the rest. [`connection`] turns a socket into a [`Connection`], [`open`] applies
+//! updates to open ones, and [`report`] publishes the status and the counters.
 
 mod accept;
-mod admission;
 mod builder;
 mod connection;
-mod drain;
 mod driver;
 mod handle;
-mod health;
 mod incoming;
-mod info;
-mod inspect;
 mod machine;
-mod read_ahead;
-mod reporter;
-mod running;
-mod shared;
+mod open;
+mod report;
+mod route_watches;
 #[cfg(test)]
-mod simulation;
-mod socket;
-mod stats;
-mod status;
-mod tracked;
+mod tests;
 
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use self::accept::Acceptor;
-pub(crate) use self::admission::{Admitted, Handshake, Terms, timed_out};
 pub use self::builder::ListenerBuilder;
-pub use self::connection::Connection;
-pub(crate) use self::drain::{Drain, Phase};
+use self::connection::Admission;
+pub(crate) use self::connection::{Admitted, Handshake, StreamOptions, timed_out};
+pub use self::connection::{BindOptions, Connection, ConnectionInfo};
 pub use self::handle::ListenerHandle;
 pub use self::incoming::Incoming;
-pub use self::info::ConnectionInfo;
-pub(crate) use self::running::{RunningRpc, Side};
-pub(crate) use self::shared::Shared;
-pub use self::socket::BindOptions;
-pub(crate) use self::socket::StreamOptions;
-pub use self::stats::{ConnectionCounts, ListenerStats, PolicyCount};
-pub use self::status::{Mode, Status};
+pub(crate) use self::open::{Enforces, Phase, PolicyFollower, Terms, Tracked};
+pub use self::report::{ConnectionCounts, ListenerStats, Mode, PolicyCount, Status};
+pub(crate) use self::report::{PolicyKey, RpcFate, Topic};
 use crate::client::XdsClient;
 use crate::error::Error;
 
 /// A TCP listener that serves when, and as, its Listener resource says.
+///
+/// ```no_run
+/// use tokio::{io::AsyncWriteExt, net::TcpListener};
+/// use xds_listener::{AdsClient, XdsListener};
+///
+/// # async fn serve() -> Result<(), Box<dyn std::error::Error>> {
+/// let socket = TcpListener::bind("0.0.0.0:7000").await?;
+/// let mut listener = XdsListener::new(socket, AdsClient::from_env()?)?;
+/// loop {
+///     let mut connection = listener.accept().await?;
+///     let greeting = format!("your chain is {}\n", connection.info().chain_name());
+///     tokio::spawn(async move { connection.write_all(greeting.as_bytes()).await });
+/// }
+/// # }
+/// ```
 ///
 /// Hand it to an [`XdsServer`](crate::XdsServer), or call [`accept`](Self::accept) and speak any
 /// protocol. Used alone it enforces **no routes**, and it closes connections whose chain has TLS
@@ -59,12 +69,13 @@ use crate::error::Error;
 ///
 /// Dropping it closes the socket, cancels its watches and drains its connections.
 pub struct XdsListener {
-    pub(crate) shared: Arc<Shared>,
-    pub(crate) terms: Arc<Terms>,
-    pub(crate) stream_options: StreamOptions,
     acceptor: Acceptor,
-    announced: Option<Arc<Terms>>,
+    admission: Admission,
     handshakes: JoinSet<Option<Connection>>,
+    /// Tells the driver on what terms connections are taken. `None` until something accepts.
+    owner: watch::Sender<Option<Arc<Terms>>>,
+    is_owner_announced: bool,
+    /// Has one task, which ends when this is dropped.
     driver: JoinSet<()>,
 }
 
@@ -84,12 +95,15 @@ impl XdsListener {
 
     /// The address that the socket is bound to.
     pub fn local_addr(&self) -> SocketAddr {
-        self.shared.address
+        self.admission.open.report.address()
     }
 
     /// A view of the mode and the counters, which outlives the listener.
     pub fn handle(&self) -> ListenerHandle {
-        ListenerHandle(self.shared.clone())
+        ListenerHandle {
+            open: self.admission.open.clone(),
+            places: self.admission.connections.clone(),
+        }
     }
 
     /// Waits for a connection that matches a filter chain, and has finished any TLS handshake.
@@ -99,25 +113,25 @@ impl XdsListener {
     pub async fn accept(&mut self) -> Result<Connection, Error> {
         self.announce_owner();
         loop {
-            tokio::select! {
+            let established = tokio::select! {
                 biased;
-                Some(done) = self.handshakes.join_next() => {
-                    if let Ok(Some(connection)) = done {
-                        return Ok(connection);
+                Some(finished) = self.handshakes.join_next() => finished.ok().flatten(),
+                accepted = self.acceptor.accept() => {
+                    let (stream, remote) = accepted?;
+                    let Some(admitted) = self.admission.admit(stream, remote) else {
+                        continue;
+                    };
+                    // A slow peer must not hold up the next one.
+                    if admitted.needs_handshake() {
+                        self.handshakes.spawn(establish(admitted));
+                        continue;
                     }
+                    // This is ready at once, so it cannot be cancelled halfway.
+                    establish(admitted).await
                 }
-                accepted = self.acceptor.accept(&self.shared) => {
-                    match Admitted::new(accepted?, &self.shared, &self.terms, &self.stream_options) {
-                        Some(admitted) if admitted.needs_handshake() => {
-                            self.handshakes.spawn(async { Some(admitted.establish().await?.0) });
-                        }
-                        // With no handshake this is ready at once, so it cannot be cancelled halfway.
-                        Some(admitted) => if let Some((connection, _)) = admitted.establish().await {
-                            return Ok(connection);
-                        },
-                        None => {}
-                    }
-                }
+            };
+            if let Some(connection) = established {
+                return Ok(connection);
             }
         }
     }
@@ -134,41 +148,55 @@ impl XdsListener {
         self.close_with_grace(None).await;
     }
 
-    pub(crate) async fn close_with_grace(mut self, grace: Option<std::time::Duration>) {
-        self.shared.close(None, grace);
-        self.handshakes.shutdown().await;
-        self.driver.shutdown().await;
+    /// Health waits for this: until something accepts, connections hang in the backlog.
+    fn announce_owner(&mut self) {
+        if !self.is_owner_announced {
+            self.is_owner_announced = true;
+            self.owner.send_replace(Some(self.admission.terms.clone()));
+        }
+    }
+}
+
+// For the servers of this crate, which run each connection's handshake on that connection's task.
+impl XdsListener {
+    /// Changes what the owner has taken on, for the connections that are accepted from now on.
+    pub(crate) fn amend_terms(&mut self, amend: impl FnOnce(&mut Terms)) {
+        amend(Arc::make_mut(&mut self.admission.terms));
+        self.is_owner_announced = false;
+    }
+
+    pub(crate) fn prefer_stream_options(&mut self, preferred: &StreamOptions) {
+        let options = &mut self.admission.rules.stream;
+        *options = preferred.or(options);
     }
 
     /// The next connection that is not refused, before any handshake. Cancel-safe.
     pub(crate) async fn admit(&mut self) -> Result<Admitted, Error> {
         self.announce_owner();
         loop {
-            let accepted = self.acceptor.accept(&self.shared).await?;
-            if let Some(admitted) =
-                Admitted::new(accepted, &self.shared, &self.terms, &self.stream_options)
-            {
+            let (stream, remote) = self.acceptor.accept().await?;
+            if let Some(admitted) = self.admission.admit(stream, remote) {
                 return Ok(admitted);
             }
         }
     }
 
-    /// Health waits for this: until something accepts, connections hang in the backlog.
-    fn announce_owner(&mut self) {
-        let is_known = self
-            .announced
-            .as_ref()
-            .is_some_and(|terms| Arc::ptr_eq(terms, &self.terms));
-        if !is_known {
-            self.announced = Some(self.terms.clone());
-            self.shared.owner.send_replace(self.announced.clone());
-        }
+    pub(crate) async fn close_with_grace(mut self, grace: Option<Duration>) {
+        self.admission.open.close(None, grace);
+        self.handshakes.shutdown().await;
+        // The driver holds the socket too.
+        self.driver.shutdown().await;
     }
+}
+
+async fn establish(admitted: Admitted) -> Option<Connection> {
+    let (connection, _handshake) = admitted.establish().await?;
+    Some(connection)
 }
 
 impl Drop for XdsListener {
     fn drop(&mut self) {
-        self.shared.close(None, None);
+        self.admission.open.close(None, None);
     }
 }
 

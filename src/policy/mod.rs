@@ -1,40 +1,38 @@
-//! The decision for one request: virtual host, route, RBAC filters, action (gRFCs A36, A39, A41).
+//! The decision for one request: virtual host, route, filters, action (gRFCs A36, A39, A41).
 
-mod audit;
 mod bits;
+mod filter;
 mod head;
 mod index;
 mod query;
-mod rbac;
 mod rejection;
 mod request;
 mod routes;
-mod rule;
 
 use std::sync::Arc;
 
-pub(crate) use self::audit::{Audit, StdoutLogger};
-pub use self::audit::{AuditEvent, AuditLogger};
+pub(crate) use self::filter::rbac::{
+    Audit, Caller, Rbac, RbacFilter, RbacPolicy, Rule, StdoutLogger, Verdict,
+};
+pub use self::filter::rbac::{AuditEvent, AuditLogger};
+pub(crate) use self::filter::{Filter, NamedFilter};
 pub(crate) use self::head::{
     AuthorityRules, CertificateDetails, ClientCertRule, EscapedSlashes, Head, HeadRules, PathRules,
     Protocol, StripPort, Underscores, has_grpc_form, with_path,
 };
 pub(crate) use self::query::{QueryMatcher, QueryTest};
-pub(crate) use self::rbac::{Caller, Rbac, RbacFilter, RbacPolicy};
 pub(crate) use self::rejection::Rejection;
 pub(crate) use self::request::{HeaderKey, HeaderMatcher, Request};
 pub(crate) use self::routes::{
     Lookup, OverrideKeys, Overrides, Route, RouteTable, VirtualHost, is_valid_domain,
 };
-pub(crate) use self::rule::Rule;
 use crate::error::{Error, ErrorKind};
-use crate::peer::Peer;
 
 /// A chain's `HttpConnectionManager`.
 #[derive(Debug, PartialEq)]
 pub(crate) struct HttpSettings {
     /// In order, without the router.
-    pub(crate) filters: Box<[(Arc<str>, Arc<RbacFilter>)]>,
+    pub(crate) filters: Box<[NamedFilter]>,
     pub(crate) router_name: Arc<str>,
     pub(crate) routes: RouteSource,
     pub(crate) head: HeadRules,
@@ -55,20 +53,12 @@ pub(crate) struct Policy {
     override_keys: Box<[Option<u32>]>,
 }
 
-/// One set of RBAC rules' answer to one request.
-#[derive(Clone, Copy)]
-#[cfg_attr(
-    not(feature = "cli"),
-    expect(dead_code, reason = "only `explain` asks what was judged")
-)]
-pub(crate) struct Verdict<'a> {
-    pub(crate) request: &'a Request<'a>,
-    pub(crate) peer: &'a Peer,
-    pub(crate) filter: &'a Arc<str>,
-    pub(crate) rules: &'a Rbac,
-    pub(crate) shadow: bool,
-    pub(crate) matched: Option<&'a Arc<str>>,
-    pub(crate) allowed: bool,
+/// What becomes of a request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
+pub(crate) enum Decision {
+    Allow,
+    Reject(Rejection),
 }
 
 /// Is told of each stage of a decision.
@@ -82,13 +72,15 @@ impl Observer for () {}
 
 impl Policy {
     pub(crate) fn new(settings: Arc<HttpSettings>, table: Result<Arc<RouteTable>, Error>) -> Self {
-        let table = table.and_then(|table| settings.check_overrides(&table).map(|()| table));
+        let table = table.and_then(|table| {
+            settings.check_overrides(&table)?;
+            Ok(table)
+        });
         let override_keys = match &table {
-            Ok(table) if !table.keys.rbac.is_empty() => settings
-                .filters
-                .iter()
-                .map(|(name, _)| table.keys.rbac.get(&**name).copied())
-                .collect(),
+            Ok(table) if !table.keys.rbac.is_empty() => {
+                let key_of = |filter: &NamedFilter| table.keys.rbac.get(&*filter.name).copied();
+                settings.filters.iter().map(key_of).collect()
+            }
             _ => Box::default(),
         };
         Self {
@@ -98,65 +90,118 @@ impl Policy {
         }
     }
 
+    /// Whether both are made of the very same parts.
+    pub(crate) fn is_bound_like(&self, other: &Self) -> bool {
+        let Self {
+            settings,
+            table,
+            override_keys: _,
+        } = self;
+        let has_same_table = match (table, &other.table) {
+            (Ok(ours), Ok(theirs)) => Arc::ptr_eq(ours, theirs),
+            (Err(_), Err(_)) => true,
+            (Ok(_), Err(_)) | (Err(_), Ok(_)) => false,
+        };
+        has_same_table && Arc::ptr_eq(settings, &other.settings)
+    }
+
+    /// Decides a new request. With only RBAC, this allocates nothing.
     pub(crate) fn decide(
         &self,
         request: &Request<'_>,
         caller: &Caller,
         observer: &mut impl Observer,
-    ) -> Result<(), Rejection> {
-        let table = self.table.as_ref().map_err(|_| Rejection::RoutesUnusable)?;
-        let host = table.host(request).ok_or(Rejection::NoVirtualHost)?;
+    ) -> Decision {
+        self.run(request, caller, observer, |_| true)
+    }
+
+    /// Decides whether an RPC that an earlier policy let in may go on.
+    pub(crate) fn judge_again(&self, request: &Request<'_>, caller: &Caller) -> Decision {
+        self.run(request, caller, &mut (), Filter::judges_running_rpcs)
+    }
+
+    fn run(
+        &self,
+        request: &Request<'_>,
+        caller: &Caller,
+        observer: &mut impl Observer,
+        is_asked: impl Fn(&Filter) -> bool,
+    ) -> Decision {
+        let Ok(table) = &self.table else {
+            return Decision::Reject(Rejection::RoutesUnusable);
+        };
+        let Some(host) = table.host(request) else {
+            return Decision::Reject(Rejection::NoVirtualHost);
+        };
         observer.host(host);
-        let (index, route) = host
-            .route(&table.lookup.view(request))
-            .ok_or(Rejection::NoRoute)?;
+        let Some((index, route)) = host.route(&table.lookup.view(request)) else {
+            return Decision::Reject(Rejection::NoRoute);
+        };
         observer.route(index, route);
 
-        for (position, (name, own)) in self.settings.filters.iter().enumerate() {
-            let key = self.override_keys.get(position).copied().flatten();
-            let replacement =
-                key.and_then(|key| route.overrides.get(key).or_else(|| host.overrides.get(key)));
-            for (rules, shadow) in replacement.unwrap_or(own).rule_sets() {
-                let matched = rules.first_match(request, caller);
-                let allowed = matched.is_some() == rules.allows_on_match;
-                observer.verdict(Verdict {
-                    request,
-                    peer: &caller.peer,
-                    filter: name,
-                    rules,
-                    shadow,
-                    matched,
-                    allowed,
-                });
-                if !allowed && !shadow {
-                    return Err(Rejection::Denied);
+        for (position, NamedFilter { name, filter }) in self.settings.filters.iter().enumerate() {
+            if !is_asked(filter) {
+                continue;
+            }
+            let decision = match filter {
+                Filter::Rbac(own) => {
+                    let rules = self.rbac_override(position, host, route).unwrap_or(own);
+                    rules.decide(name, request, caller, observer)
                 }
+            };
+            if decision != Decision::Allow {
+                return decision;
             }
         }
         // A36: the filters run first, so that a denial is audited whatever the action.
         if route.serves {
-            Ok(())
+            Decision::Allow
         } else {
-            Err(Rejection::WrongAction)
+            Decision::Reject(Rejection::WrongAction)
         }
+    }
+
+    /// A39: the route's override comes before the virtual host's.
+    fn rbac_override<'a>(
+        &self,
+        position: usize,
+        host: &'a VirtualHost,
+        route: &'a Route,
+    ) -> Option<&'a RbacFilter> {
+        let key = (*self.override_keys.get(position)?)?;
+        route.overrides.get(key).or_else(|| host.overrides.get(key))
     }
 }
 
 impl HttpSettings {
+    pub(crate) fn rbac_filters(&self) -> impl Iterator<Item = (&str, &RbacFilter)> {
+        self.filters
+            .iter()
+            .filter_map(|named| Some((&*named.name, named.filter.as_rbac()?)))
+    }
+
     /// A39: an override for a filter of another type makes the table unusable for this chain.
     pub(crate) fn check_overrides(&self, table: &RouteTable) -> Result<(), Error> {
         let OverrideKeys { rbac, client_only } = &table.keys;
-        let router = Some(&*self.router_name)
-            .filter(|name| rbac.contains_key(*name) || client_only.contains(*name));
-        let mut filters = self.filters.iter().map(|(name, _)| &**name);
-        match router.or_else(|| filters.find(|name| client_only.contains(*name))) {
-            None => Ok(()),
-            Some(name) => Err(Error::new(
-                ErrorKind::InvalidResource,
-                format_args!(
-                    "typed_per_filter_config[{name:?}] is not of the type that this filter takes"
-                ),
-            )),
+        let mismatch = |name: &str| {
+            let cause = format!(
+                "typed_per_filter_config[{name:?}] is not of the type that this filter takes"
+            );
+            Err(Error::new(ErrorKind::InvalidResource, cause))
+        };
+        // The router takes no override at all.
+        let router = &*self.router_name;
+        if rbac.contains_key(router) || client_only.contains(router) {
+            return mismatch(router);
         }
+        for NamedFilter { name, filter } in &self.filters {
+            let has_other_type = match filter {
+                Filter::Rbac(_) => client_only.contains(&**name),
+            };
+            if has_other_type {
+                return mismatch(name);
+            }
+        }
+        Ok(())
     }
 }

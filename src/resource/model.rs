@@ -186,34 +186,46 @@ impl Listener {
     }
 }
 
+/// The client keeps the old value if the new one is equal, so a field that is not compared would be
+/// ACKed and never applied. That is why nothing here is destructured with `..`.
 impl PartialEq for Listener {
     fn eq(&self, other: &Self) -> bool {
-        let (a, b) = (&self.parts, &other.parts);
-        Arc::ptr_eq(a, b)
-            || (
-                &a.name,
-                &a.address,
-                a.inspection,
-                &a.matchers,
-                &a.default_chain,
-            ) == (
-                &b.name,
-                &b.address,
-                b.inspection,
-                &b.matchers,
-                &b.default_chain,
-            ) && same_chains(&a.chains, &b.chains)
+        let Self { parts, version: _ } = self;
+        if Arc::ptr_eq(parts, &other.parts) {
+            return true;
+        }
+        let ListenerParts {
+            name,
+            address,
+            inspection,
+            chains,
+            matchers,
+            default_chain,
+            // These are made from the others.
+            table: _,
+            distinct_http: _,
+            distinct_tls: _,
+            compiled: _,
+        } = &**parts;
+        let other = &other.parts;
+        *name == other.name
+            && *address == other.address
+            && *inspection == other.inspection
+            && *matchers == other.matchers
+            && *default_chain == other.default_chain
+            && same_chains(chains, &other.chains)
     }
 }
 
 /// Compares settings that many chains share only once.
-fn same_chains(a: &[FilterChain], b: &[FilterChain]) -> bool {
+fn same_chains(ours: &[FilterChain], theirs: &[FilterChain]) -> bool {
     let mut compared = foldhash::HashSet::default();
-    a.len() == b.len()
-        && a.iter().zip(b).all(|(a, b)| {
-            let is_new_pair = compared.insert((Arc::as_ptr(&a.http), Arc::as_ptr(&b.http)));
-            a.name == b.name && a.tls == b.tls && (!is_new_pair || a.http == b.http)
-        })
+    let is_same = |(ours, theirs): (&FilterChain, &FilterChain)| {
+        let FilterChain { name, tls, http } = ours;
+        let is_new_pair = compared.insert((Arc::as_ptr(http), Arc::as_ptr(&theirs.http)));
+        *name == theirs.name && *tls == theirs.tls && (!is_new_pair || *http == theirs.http)
+    };
+    ours.len() == theirs.len() && ours.iter().zip(theirs).all(is_same)
 }
 
 impl fmt::Debug for Listener {
@@ -267,7 +279,12 @@ impl RouteConfiguration {
 
 impl PartialEq for RouteConfiguration {
     fn eq(&self, other: &Self) -> bool {
-        self.name == other.name && self.table == other.table
+        let Self {
+            name,
+            table,
+            version: _,
+        } = self;
+        *name == other.name && *table == other.table
     }
 }
 

@@ -38,7 +38,7 @@ impl Listener {
                     inspects,
                     verifies_clients,
                 };
-                for (name, filter) in &chain.http.filters {
+                for (name, filter) in chain.http.rbac_filters() {
                     setting.examine_filter(name, filter, &mut found);
                 }
                 if let RouteSource::Inline(table) = &chain.http.routes {
@@ -97,7 +97,7 @@ impl Setting {
     }
 
     fn examine_filter(&self, name: &str, filter: &RbacFilter, found: &mut Vec<String>) {
-        for policy in filter.rule_sets().flat_map(|(rules, _)| &rules.policies) {
+        for policy in filter.policies() {
             let mut warn = |what: &str| {
                 found.push(format!(
                     "filter {}, policy {}: {what}",

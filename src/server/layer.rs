@@ -15,7 +15,7 @@ use tower::{Layer, Service};
 use super::request::reply::Reply;
 use super::request::{gate, revocable};
 use crate::error::BoxError;
-use crate::listener::{Connection, ConnectionInfo, Incoming, XdsListener};
+use crate::listener::{Connection, ConnectionInfo, Enforces, Incoming, XdsListener};
 use crate::policy::{Protocol, Rejection};
 
 /// Enforces each connection's routes and RBAC in a server other than [`XdsServer`](crate::XdsServer).
@@ -44,7 +44,8 @@ impl PolicyLayer {
     /// is sent, so its RPCs are always judged by the newest policy.
     #[must_use = "the connections' RBAC is not enforced unless the layer is used"]
     pub fn split(mut listener: XdsListener) -> (Self, Incoming<PolicyConnection>) {
-        Arc::make_mut(&mut listener.terms).enforces_filters = true;
+        // The service is called at once, and cannot be cloned to wait for an answer.
+        listener.amend_terms(|terms| terms.enforces = Enforces::ImmediateFilters);
         (Self(()), Incoming::wrapping(listener, PolicyConnection))
     }
 }
@@ -80,7 +81,7 @@ where
         let protocol = Protocol::of(&head.headers);
         let connection = head.extensions.get::<ConnectionInfo>().cloned();
         let admitted = match &connection {
-            Some(connection) if connection.tracked().refuses_streams() => Err(Rejection::Draining),
+            Some(connection) if connection.tracked().refuses_new_work() => Err(Rejection::Draining),
             Some(connection) => gate::admit(&mut head, protocol, connection),
             None => Err(Rejection::NoConnection),
         };
@@ -109,7 +110,7 @@ where
 
 mod future {
     use super::*;
-    use crate::listener::RunningRpc;
+    use crate::server::request::running::RunningRpc;
 
     pin_project_lite::pin_project! {
         /// The response of a [`PolicyService`].

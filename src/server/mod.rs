@@ -11,11 +11,10 @@ mod session;
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
 use http::Request;
 use tokio::sync::oneshot;
-use tokio::task::{JoinError, JoinSet};
+use tokio::task::JoinSet;
 use tonic::body::Body;
 use tonic::server::NamedService;
 use tower::layer::util::{Identity, Stack};
@@ -27,8 +26,8 @@ use self::options::{Options, Settings};
 pub use self::service::GrpcService;
 use self::services::ServiceResponse;
 pub use self::services::Services;
-use crate::error::Error;
-use crate::listener::{Shared, Terms, XdsListener};
+use crate::error::{Error, ErrorKind};
+use crate::listener::{Enforces, ListenerHandle, Terms, XdsListener};
 use crate::tls::Credentials;
 
 /// A gRPC server that an xDS control plane manages: the counterpart of `tonic::transport::Server`.
@@ -158,26 +157,31 @@ impl<L> XdsServer<L> {
         if !services.is_empty() {
             let cause =
                 "serve_service would hide the services that were added; use serve_with_shutdown";
-            return Err(Error::new(crate::error::ErrorKind::Usage, cause));
+            return Err(Error::new(ErrorKind::Usage, cause));
         }
-        listener.terms = Arc::new(Terms {
-            credentials,
-            enforces_filters: true,
-            is_xds_server: true,
+        listener.amend_terms(|terms| {
+            *terms = Terms {
+                credentials,
+                enforces: Enforces::AllFilters,
+                runs_drains: true,
+            };
         });
-        listener.stream_options = options.tcp.or(&listener.stream_options);
-        let (service, shared) = (layer.layer(service), CloseOnDrop(listener.shared.clone()));
+        listener.prefer_stream_options(&options.tcp);
+        let service = layer.layer(service);
+        let handle = listener.handle();
+        let _close_on_drop = CloseOnDrop(handle.clone());
         let server = Arc::new(Settings {
             http: options.http2()?,
             options: Arc::new(options),
         });
 
         // A task of its own, because a future that `block_on` runs costs two thread switches for each connection.
-        let ((stop, stopped), mut accepting) = (oneshot::channel(), JoinSet::new());
+        let (stop, stopped) = oneshot::channel();
+        let mut accepting = JoinSet::new();
         accepting.spawn(accept(listener, service, server.clone(), stopped).in_current_span());
         let stopping = async {
             signal.await;
-            shared.0.reporter.shutting_down();
+            handle.begin_shutdown();
             if !server.options.lame_duck.is_zero() {
                 tokio::time::sleep(server.options.lame_duck).await;
             }
@@ -189,17 +193,14 @@ impl<L> XdsServer<L> {
             never = stopping => match never {},
             ended = accepting.join_next() => ended,
         };
-        let outcome = match ended.map(|ended| ended.map_err(JoinError::try_into_panic)) {
+        let outcome = match ended {
             Some(Ok(outcome)) => outcome,
-            Some(Err(Ok(panic))) => std::panic::resume_unwind(panic),
-            _ => {
-                return Err(Error::new(
-                    crate::error::ErrorKind::Closed,
-                    "the runtime has shut down",
-                ));
+            Some(Err(failure)) if failure.is_panic() => {
+                std::panic::resume_unwind(failure.into_panic())
             }
+            _ => return Err(Error::new(ErrorKind::Closed, "the runtime has shut down")),
         };
-        shared.0.drained().await;
+        handle.drained().await;
         outcome
     }
 }
@@ -219,7 +220,7 @@ async fn accept(
         };
         match admitted {
             Ok(admitted) => {
-                _ = tokio::spawn(session::serve(admitted, service.clone(), server.clone()))
+                tokio::spawn(session::serve(admitted, service.clone(), server.clone()));
             }
             Err(error) => break Err(error),
         }
@@ -231,10 +232,10 @@ async fn accept(
 }
 
 /// Closes every connection, so that none outlives the server.
-struct CloseOnDrop(Arc<Shared>);
+struct CloseOnDrop(ListenerHandle);
 
 impl Drop for CloseOnDrop {
     fn drop(&mut self) {
-        self.0.close(None, Some(Duration::ZERO));
+        self.0.close_at_once();
     }
 }

@@ -12,8 +12,8 @@ use crate::chain::eliminate;
 use crate::error::{Error, ErrorKind};
 use crate::peer::{Addresses, ClientCertificate, Hello, Peer, Principal};
 use crate::policy::{
-    self, Caller, Head, HttpSettings, Observer, Policy, Protocol, Rejection, Route, RouteSource,
-    VirtualHost,
+    self, Caller, Decision, Head, HttpSettings, Observer, Policy, Protocol, Rejection, Route,
+    RouteSource, VirtualHost,
 };
 use crate::resource::{FilterChain, Listener, RouteConfiguration};
 
@@ -215,9 +215,11 @@ pub fn explain(listener: &Listener, routes: &[RouteConfiguration], probe: &Probe
     };
     (result.verdict, result.reason) = match (decision, &policy.table) {
         (_, Err(error)) => (Verdict::Unavailable, error.to_string()),
-        (Ok(()), _) => (Verdict::Allowed, "the RPC reaches the service".into()),
-        (Err(Rejection::Denied), _) => (Verdict::Denied, Rejection::Denied.describe().into()),
-        (Err(rejection), _) => (Verdict::Unavailable, rejection.describe().into()),
+        (Decision::Allow, _) => (Verdict::Allowed, "the RPC reaches the service".into()),
+        (Decision::Reject(Rejection::Denied), _) => {
+            (Verdict::Denied, Rejection::Denied.describe().into())
+        }
+        (Decision::Reject(rejection), _) => (Verdict::Unavailable, rejection.describe().into()),
     };
     result
 }

@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use tonic::transport::server::{TcpConnectInfo, TlsConnectInfo};
 
-use super::tracked::Tracked;
-use super::{Drain, Phase};
+use crate::listener::open::{Drain, Phase, Tracked};
 use crate::peer::{Addresses, Peer, Principal};
 use crate::policy::Caller;
 
@@ -48,7 +47,7 @@ impl ConnectionInfo {
             .and_then(|hello| hello.server_name.clone())
             .unwrap_or_default();
         let caller = Caller::new(Peer {
-            addresses: tracked.addresses,
+            addresses: *tracked.addresses(),
             server_name,
             principal,
         });
@@ -63,17 +62,17 @@ impl ConnectionInfo {
 
     /// The name of the filter chain that it was matched to.
     pub fn chain_name(&self) -> &str {
-        &self.0.tracked.chain_name
+        self.0.tracked.chain_name()
     }
 
     /// This end's address. On a dual-stack socket an IPv4 address is in its IPv6 form.
     pub fn local_addr(&self) -> SocketAddr {
-        self.0.tracked.addresses.local
+        self.0.tracked.addresses().local
     }
 
     /// The peer's address. On a dual-stack socket an IPv4 address is in its IPv6 form.
     pub fn remote_addr(&self) -> SocketAddr {
-        self.0.tracked.addresses.remote
+        self.0.tracked.addresses().remote
     }
 
     /// Whether the connection uses TLS.
@@ -97,7 +96,7 @@ impl ConnectionInfo {
 
     /// Whether [`draining`](Self::draining) would return at once.
     pub fn is_draining(&self) -> bool {
-        self.is_signalled(&self.0.tracked.drain)
+        self.is_signalled(self.0.tracked.drain())
     }
 
     /// Waits until the connection is draining or closed.
@@ -105,15 +104,12 @@ impl ConnectionInfo {
     /// Under [`XdsServer`](crate::XdsServer) the GOAWAY has been queued by then, so a streaming
     /// handler can finish early and its client will retry on a new connection.
     pub async fn draining(&self) {
-        self.0
-            .tracked
-            .drain
-            .wait_until(|drain| self.is_signalled(drain))
-            .await;
+        let drain = self.0.tracked.drain();
+        drain.wait_until(|drain| self.is_signalled(drain)).await;
     }
 
     fn is_signalled(&self, drain: &Drain) -> bool {
-        if self.0.tracked.terms.is_xds_server {
+        if self.0.tracked.terms().runs_drains {
             drain.is_announced()
         } else {
             drain.phase() >= Phase::Draining
@@ -128,12 +124,14 @@ impl ConnectionInfo {
         &self.0.caller
     }
 
-    /// Adds what tonic's `remote_addr`, `local_addr` and `peer_certs` look for.
-    pub(crate) fn extend_for_tonic(&self, extensions: &mut http::Extensions) {
-        extensions.insert(tcp_info(&self.0.tracked.addresses));
-        if let Some(tls) = self.0.tls.as_deref() {
-            extensions.insert(tls.clone());
-        }
+    /// What tonic's `remote_addr` and `local_addr` look for.
+    pub(crate) fn tcp_info(&self) -> TcpConnectInfo {
+        tcp_info(self.0.tracked.addresses())
+    }
+
+    /// What tonic's `peer_certs` looks for.
+    pub(crate) fn tls_info(&self) -> Option<&TlsConnectInfo<TcpConnectInfo>> {
+        self.0.tls.as_deref()
     }
 }
 

@@ -2,65 +2,47 @@
 
 use std::io;
 
-use rustls::server::Acceptor;
+use rustls::server::{Acceptor, ClientHello};
 
 use super::read_ahead::Socket;
+use crate::listener::open::Inspected;
 use crate::peer::Hello;
 
 const TLS_HANDSHAKE_RECORD: u8 = 22;
 /// The largest ClientHello that rustls takes, and room for its records' headers.
 const MAX_BYTES: usize = 72 << 10;
 
-/// The ClientHello, or `None` if the peer sent something else. The bytes can still be read.
+/// Finds the ClientHello, if that is what the peer sends first. The bytes can still be read.
 ///
 /// Cancel-safe: whatever has arrived stays in the socket's read-ahead.
-pub(super) async fn client_hello(socket: &mut Socket) -> io::Result<Option<Hello>> {
-    let (mut parser, mut parsed) = (Acceptor::default(), 0);
+pub(super) async fn first_bytes(socket: &mut Socket) -> io::Result<Inspected> {
+    let mut parser = Acceptor::default();
+    let mut parsed = 0;
     while parsed < MAX_BYTES {
         let bytes = socket.read_ahead().await?;
         if bytes.first() != Some(&TLS_HANDSHAKE_RECORD) {
             break;
         }
+        // rustls takes a few kilobytes at a time.
         while parsed < bytes.len() {
-            match (parser.read_tls(&mut &bytes[parsed..]), parser.accept()) {
+            let taken = parser.read_tls(&mut &bytes[parsed..]);
+            match (taken, parser.accept()) {
                 (_, Ok(Some(accepted))) => {
-                    let hello = accepted.client_hello();
-                    let protocols = hello
-                        .alpn()
-                        .into_iter()
-                        .flatten()
-                        .filter_map(|name| str::from_utf8(name).ok());
-                    return Ok(Some(Hello {
-                        server_name: hello.server_name().map(str::to_ascii_lowercase),
-                        protocols: protocols.map(str::to_owned).collect(),
-                    }));
+                    return Ok(Inspected::Tls(facts_of(&accepted.client_hello()).into()));
                 }
                 (Ok(count @ 1..), Ok(None)) => parsed += count,
-                _ => return Ok(None),
+                _ => return Ok(Inspected::Plaintext),
             }
         }
     }
-    Ok(None)
+    Ok(Inspected::Plaintext)
 }
 
-/// What was learnt from a connection's first bytes.
-#[derive(Clone)]
-pub(super) enum Inspected {
-    /// The Listener asked for no inspection.
-    NotAsked,
-    Plaintext,
-    Tls(Box<Hello>),
-}
-
-impl Inspected {
-    pub(super) fn was_asked(&self) -> bool {
-        !matches!(self, Self::NotAsked)
-    }
-
-    pub(super) fn hello(&self) -> Option<&Hello> {
-        match self {
-            Self::Tls(hello) => Some(hello),
-            Self::NotAsked | Self::Plaintext => None,
-        }
+fn facts_of(hello: &ClientHello<'_>) -> Hello {
+    let offered = hello.alpn().into_iter().flatten();
+    let protocols = offered.filter_map(|name| str::from_utf8(name).ok());
+    Hello {
+        server_name: hello.server_name().map(str::to_ascii_lowercase),
+        protocols: protocols.map(str::to_owned).collect(),
     }
 }

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::task::Waker;
 use std::time::Duration;
 
 use atomic_waker::AtomicWaker;
@@ -33,13 +34,15 @@ pub(crate) enum Phase {
 
 #[derive(Default)]
 pub(crate) struct Drain {
+    /// A [`Phase`], which only ever grows.
     phase: AtomicU8,
-    /// Whether the GOAWAY has been queued.
-    announced: AtomicBool,
+    /// Whether the owner has told the peer.
+    is_announced: AtomicBool,
     changed: Notify,
     /// Woken at each change. A connection's halves may be polled from two tasks.
-    pub(crate) reader: AtomicWaker,
-    pub(super) writer: AtomicWaker,
+    pub(in crate::listener) reader: AtomicWaker,
+    pub(in crate::listener) writer: AtomicWaker,
+    /// Boxed, since most connections never have one.
     plan: Mutex<Option<Box<Plan>>>,
 }
 
@@ -52,8 +55,47 @@ struct Plan {
 impl Drain {
     #[inline]
     pub(crate) fn phase(&self) -> Phase {
-        [Phase::Open, Phase::Draining, Phase::Refusing, Phase::Closed]
-            [usize::from(self.phase.load(SeqCst) & 3)]
+        match self.phase.load(SeqCst) {
+            0 => Phase::Open,
+            1 => Phase::Draining,
+            2 => Phase::Refusing,
+            _ => Phase::Closed,
+        }
+    }
+
+    pub(crate) async fn reached(&self, phase: Phase) {
+        self.wait_until(|drain| drain.phase() >= phase).await;
+    }
+
+    /// Has the owner's task woken at the next change of phase.
+    #[inline]
+    pub(crate) fn register_owner(&self, waker: &Waker) {
+        self.reader.register(waker);
+    }
+
+    pub(crate) fn wake_owner(&self) {
+        self.reader.wake();
+    }
+
+    /// The owner has told the peer to go elsewhere.
+    pub(crate) fn announce(&self) {
+        self.is_announced.store(true, SeqCst);
+        self.changed.notify_waiters();
+    }
+
+    pub(in crate::listener) fn is_announced(&self) -> bool {
+        self.is_announced.load(SeqCst) || self.phase() == Phase::Closed
+    }
+
+    pub(in crate::listener) async fn wait_until(&self, test: impl Fn(&Self) -> bool) {
+        loop {
+            // Asked for before the test, so that no change falls between the two.
+            let changed = self.changed.notified();
+            if test(self) {
+                return;
+            }
+            changed.await;
+        }
     }
 
     pub(super) fn is_scheduled(&self) -> bool {
@@ -68,27 +110,32 @@ impl Drain {
         runtime: &Handle,
     ) -> bool {
         let now = Instant::now();
-        let (mut begin, mut close) = (retry::after(now, delay), retry::after(now, grace));
+        let mut begin = retry::after(now, delay);
+        let mut close = retry::after(now, grace);
         let mut plan = self.plan.lock();
         if self.phase() == Phase::Closed {
             return false;
         }
         if let Some(earlier) = &*plan {
-            (begin, close) = (begin.min(earlier.begin), close.min(earlier.close));
-            if (begin, close) == (earlier.begin, earlier.close) {
+            if earlier.begin <= begin && earlier.close <= close {
                 return false;
             }
+            begin = begin.min(earlier.begin);
+            close = close.min(earlier.close);
             earlier.timer.abort();
         }
+
         let steps = [
             (begin, Phase::Draining),
             (begin + REFUSE_AFTER, Phase::Refusing),
             (close, Phase::Closed),
         ];
-        steps
-            .iter()
-            .filter(|(due, _)| *due <= now)
-            .for_each(|(_, phase)| self.advance(*phase));
+        // What is due now takes effect before the update is reported as active, not when the timer runs.
+        for (due, phase) in steps {
+            if due <= now {
+                self.advance(phase);
+            }
+        }
         let drain = self.clone();
         let timer = runtime.spawn(async move {
             for (due, phase) in steps {
@@ -96,42 +143,22 @@ impl Drain {
                 drain.advance(phase);
             }
         });
-        plan.replace(Box::new(Plan {
+        let earlier = plan.replace(Box::new(Plan {
             begin,
             close,
             timer: timer.abort_handle(),
-        }))
-        .is_none()
+        }));
+        earlier.is_none()
     }
 
     /// The connection is gone.
     pub(super) fn finish(&self) {
+        // Under the lock, so that `schedule` starts no timer for it afterwards.
         let mut plan = self.plan.lock();
         self.phase.store(Phase::Closed as u8, SeqCst);
         self.changed.notify_waiters();
-        plan.take().inspect(|plan| plan.timer.abort());
-    }
-
-    pub(crate) fn announce(&self) {
-        self.announced.store(true, SeqCst);
-        self.changed.notify_waiters();
-    }
-
-    pub(super) fn is_announced(&self) -> bool {
-        self.announced.load(SeqCst) || self.phase() == Phase::Closed
-    }
-
-    pub(crate) async fn reached(&self, phase: Phase) {
-        self.wait_until(|drain| drain.phase() >= phase).await;
-    }
-
-    pub(super) async fn wait_until(&self, test: impl Fn(&Self) -> bool) {
-        loop {
-            let changed = self.changed.notified();
-            if test(self) {
-                return;
-            }
-            changed.await;
+        if let Some(plan) = plan.take() {
+            plan.timer.abort();
         }
     }
 

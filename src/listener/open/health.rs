@@ -8,22 +8,21 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
-use super::Terms;
-use super::machine::Config;
+use super::{ActiveConfig, Enforces, Terms};
 use crate::error::{Error, ErrorKind};
 use crate::resource::FilterChain;
 use crate::tls::Transport;
 use crate::util::retry;
 
 /// Judges a configuration, and knows when that judgement may be out of date.
-pub(super) struct Health {
+pub(in crate::listener) struct Health {
     owner: watch::Receiver<Option<Arc<Terms>>>,
     /// Each task ends when the certificates of one chain change or expire.
     certificates: JoinSet<()>,
 }
 
 impl Health {
-    pub(super) fn new(owner: watch::Receiver<Option<Arc<Terms>>>) -> Self {
+    pub(in crate::listener) fn new(owner: watch::Receiver<Option<Arc<Terms>>>) -> Self {
         Self {
             owner,
             certificates: JoinSet::new(),
@@ -31,7 +30,7 @@ impl Health {
     }
 
     /// Why no call can succeed. One chain that works is enough.
-    pub(super) fn obstacle(&mut self, config: &Config) -> Option<Error> {
+    pub(in crate::listener) fn obstacle(&mut self, config: &ActiveConfig) -> Option<Error> {
         self.certificates = JoinSet::new();
         let Some(terms) = self.owner.borrow_and_update().clone() else {
             return Some(Error::new(
@@ -59,7 +58,7 @@ impl Health {
     }
 
     /// Waits until [`obstacle`](Self::obstacle) might give another answer for the same configuration.
-    pub(super) async fn changed(&mut self) {
+    pub(in crate::listener) async fn changed(&mut self) {
         tokio::select! {
             Ok(()) = self.owner.changed() => {}
             Some(_) = self.certificates.join_next() => {}
@@ -67,11 +66,16 @@ impl Health {
         }
     }
 
-    fn check(&mut self, chain: &FilterChain, config: &Config, terms: &Terms) -> Result<(), Error> {
+    fn check(
+        &mut self,
+        chain: &FilterChain,
+        config: &ActiveConfig,
+        terms: &Terms,
+    ) -> Result<(), Error> {
         let transport = terms
             .transport(chain)
             .map_err(|refusal| Error::new(ErrorKind::Usage, refusal))?;
-        if terms.enforces_filters {
+        if terms.enforces != Enforces::NoFilters {
             chain.http.check_overrides(config.table(&chain.http)?)?;
         }
         let Transport::Xds(tls) = transport else {

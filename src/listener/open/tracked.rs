@@ -1,172 +1,211 @@
-//! An open connection as the listener knows it, and what an update does to it (gRFC A36).
+//! One open connection, as the listener and the connection's owner share it.
 
+use std::any::Any;
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use arc_swap::ArcSwap;
-use foldhash::{HashMap, HashSet};
+use arc_swap::{ArcSwap, Guard};
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
 
-use super::builder::Options;
-use super::drain::Drain;
-use super::inspect::Inspected;
-use super::machine::Config;
-use super::running::RunningRpcs;
-use super::{Phase, Shared, Terms};
+use super::fate::Goodbye;
+use super::{ActiveConfig, Drain, OpenConnections, Phase, Terms};
+use crate::listener::report::Report;
 use crate::peer::{Addresses, Hello};
-use crate::policy::{HttpSettings, Policy};
+use crate::policy::Policy;
 use crate::resource::FilterChain;
 use crate::tls::ChainTls;
 
 pub(crate) struct Tracked {
-    pub(crate) shared: Arc<Shared>,
-    pub(crate) chain_name: Arc<str>,
-    pub(crate) policy: ArcSwap<Policy>,
-    pub(crate) drain: Arc<Drain>,
-    pub(super) addresses: Addresses,
-    pub(super) inspected: Inspected,
-    pub(super) tls: Option<Arc<ChainTls>>,
-    pub(super) terms: Arc<Terms>,
-    pub(super) running: RunningRpcs,
+    open: Arc<OpenConnections>,
+    terms: Arc<Terms>,
+    addresses: Addresses,
+    inspected: Inspected,
+    chain_name: Arc<str>,
+    tls: Option<Arc<ChainTls>>,
+    policy: ArcSwap<Policy>,
+    drain: Arc<Drain>,
     /// Whether its owner tells the peer of a drain. A plain tonic server cannot.
-    pub(super) drains_gracefully: AtomicBool,
+    says_goodbye: AtomicBool,
+    /// The one slot for the owner's own state. The lock also orders its filling against a change of policy.
+    follower: Mutex<Option<Arc<dyn PolicyFollower>>>,
 }
 
+/// The owner's state for one connection, which is told when the connection's policy changes.
+pub(crate) trait PolicyFollower: Any + Send + Sync {
+    fn policy_changed(&self, connection: &Tracked);
+}
+
+/// A connection's chain, and what chose it.
+pub(in crate::listener) struct Matched<'a> {
+    pub(in crate::listener) config: &'a ActiveConfig,
+    pub(in crate::listener) chain: &'a FilterChain,
+    pub(in crate::listener) addresses: Addresses,
+    pub(in crate::listener) inspected: Inspected,
+}
+
+/// What was learnt from a connection's first bytes.
+#[derive(Clone)]
+pub(in crate::listener) enum Inspected {
+    /// The Listener asked for no inspection.
+    NotAsked,
+    Plaintext,
+    Tls(Box<Hello>),
+}
+
+impl Inspected {
+    pub(in crate::listener) fn was_asked(&self) -> bool {
+        !matches!(self, Self::NotAsked)
+    }
+
+    pub(in crate::listener) fn hello(&self) -> Option<&Hello> {
+        match self {
+            Self::Tls(hello) => Some(hello),
+            Self::NotAsked | Self::Plaintext => None,
+        }
+    }
+}
+
+// For the connection's owner.
 impl Tracked {
-    pub(super) fn hello(&self) -> Option<&Hello> {
-        self.inspected.hello()
+    pub(crate) fn report(&self) -> &Report {
+        &self.open.report
+    }
+
+    pub(crate) fn runtime(&self) -> &Handle {
+        &self.open.runtime
+    }
+
+    #[inline]
+    pub(crate) fn policy(&self) -> Guard<Arc<Policy>> {
+        self.policy.load()
+    }
+
+    /// Under policy in place, how long work may go on once a new policy refuses it.
+    #[inline]
+    pub(crate) fn revocation_grace(&self) -> Option<Duration> {
+        let rules = &self.open.rules;
+        rules.policy_in_place.then_some(rules.grace)
+    }
+
+    /// The owner's state, made on first use. A connection has one owner, and so one type of it.
+    pub(crate) fn follower<T: PolicyFollower + Default>(&self) -> Arc<T> {
+        let mut slot = self.follower.lock();
+        let follower: Arc<dyn Any + Send + Sync> =
+            slot.get_or_insert_with(|| Arc::<T>::default()).clone();
+        follower
+            .downcast()
+            .expect("an owner asks for one type only")
+    }
+
+    #[inline]
+    pub(crate) fn drain(&self) -> &Drain {
+        &self.drain
     }
 
     /// Begins to drain after `delay`, and closes by force after `grace`. Both count from now.
-    pub(crate) fn drain(&self, delay: Duration, grace: Duration) {
-        if self.drain.schedule(delay, grace, &self.shared.runtime) {
-            self.shared
-                .counters
-                .lock()
-                .count(&self.chain_name, |counts| counts.drained += 1);
+    pub(crate) fn schedule_drain(&self, delay: Duration, grace: Duration) {
+        let is_first = self.drain.schedule(delay, grace, self.runtime());
+        if is_first {
+            let mut counters = self.report().counters();
+            counters.connection(Some(&self.chain_name), |counts| counts.drained += 1);
         }
     }
 
-    /// A connection that nobody sends a GOAWAY follows the newest policy instead, until it is closed.
-    pub(crate) fn refuses_streams(&self) -> bool {
-        let phase = self.drain.phase();
-        phase == Phase::Closed
-            || (phase == Phase::Refusing && self.drains_gracefully.load(Ordering::SeqCst))
+    /// A peer that hears no goodbye may go on, under the newest policy, until the connection is closed.
+    #[inline]
+    pub(crate) fn refuses_new_work(&self) -> bool {
+        match self.drain.phase() {
+            Phase::Open | Phase::Draining => false,
+            Phase::Refusing => self.says_goodbye.load(Ordering::SeqCst),
+            Phase::Closed => true,
+        }
     }
 
-    pub(crate) fn handshake_failed(&self, error: &std::io::Error) {
-        self.shared
+    pub(crate) fn handshake_failed(&self, error: &io::Error) {
+        self.report()
             .handshake_failed(self.addresses.remote, Some(&self.chain_name), error);
     }
-
-    fn adopt(&self, policy: Policy) {
-        self.policy.store(Arc::new(policy));
-        self.running.judge_again(self);
-    }
 }
 
-/// A change of configuration, applied to one connection after another.
-pub(super) struct Update<'a> {
-    /// `None` outside Serving.
-    config: Option<&'a Config>,
-    options: &'a Options,
-    /// Whether connections drain even if nothing changed for them.
-    drains_all: bool,
-    chain_names: Option<HashSet<&'a str>>,
-    /// Comparing policies is costly, and most connections ask about the same pair. The old one is
-    /// held so that its address cannot be reused.
-    compared: HashMap<(usize, usize), (Arc<HttpSettings>, bool)>,
-}
-
-impl<'a> Update<'a> {
-    pub(super) fn new(
-        before: Option<&Config>,
-        config: Option<&'a Config>,
-        options: &'a Options,
+// For the listener.
+impl Tracked {
+    pub(in crate::listener) fn new(
+        open: &Arc<OpenConnections>,
+        terms: &Arc<Terms>,
+        matched: Matched<'_>,
     ) -> Self {
-        let changed = || {
-            before
-                .zip(config)
-                .is_some_and(|(before, config)| before.listener != config.listener)
-        };
-        let drains_all = options.drain_all && !options.policy_in_place && changed();
+        let FilterChain { name, tls, http } = matched.chain;
         Self {
-            config,
-            options,
-            drains_all,
-            chain_names: None,
-            compared: HashMap::default(),
+            open: open.clone(),
+            terms: terms.clone(),
+            addresses: matched.addresses,
+            inspected: matched.inspected,
+            chain_name: name.clone(),
+            tls: tls.clone(),
+            policy: ArcSwap::from_pointee(matched.config.policy(http)),
+            drain: Arc::default(),
+            says_goodbye: AtomicBool::new(terms.runs_drains),
+            follower: Mutex::new(None),
         }
     }
 
-    pub(super) fn apply(&mut self, connection: &Tracked) {
-        let grace = self.options.drain_grace;
-        let is_graceful = connection.drains_gracefully.load(Ordering::SeqCst);
-        let Some((config, chain)) = self.successor(connection) else {
-            // With nobody to send a GOAWAY, the peer would go on using what is now forbidden.
-            return connection.drain(
-                Duration::ZERO,
-                if is_graceful { grace } else { Duration::ZERO },
-            );
-        };
-        let (old, new) = (connection.policy.load_full(), config.policy(&chain.http));
-        let is_renamed = chain.name != connection.chain_name;
-        let is_edited = !self.is_same(&old.settings, &chain.http);
-        let tables = |policy: &Policy| policy.table.as_ref().map(Arc::as_ptr).ok();
-        let has_new_policy =
-            is_edited || tables(&old) != tables(&new) || !Arc::ptr_eq(&old.settings, &new.settings);
+    pub(in crate::listener) fn chain_name(&self) -> &str {
+        &self.chain_name
+    }
 
-        // A connection that has been sent its GOAWAY keeps the last policy it saw, and needs a deadline
-        // if that is outdated. In place, its running RPCs are judged again instead.
-        let is_leaving = is_graceful && connection.drain.phase() >= Phase::Draining;
-        let mut waits = !is_leaving || self.options.policy_in_place;
-        if is_renamed || self.drains_all || (is_edited && !self.options.policy_in_place) {
-            let window = self.options.drain_spread.min(grace / 2);
-            waits &= !window.is_zero()
-                && (!is_renamed || self.has_chain(config, &connection.chain_name));
-            connection.drain(
-                if waits {
-                    window.mul_f64(fastrand::f64())
-                } else {
-                    Duration::ZERO
-                },
-                grace,
-            );
-        }
-        // Streams that race with a GOAWAY use the old policy. All others must get the new one.
-        if has_new_policy && (waits || !is_graceful) {
-            connection.adopt(new);
+    pub(in crate::listener) fn addresses(&self) -> &Addresses {
+        &self.addresses
+    }
+
+    pub(in crate::listener) fn hello(&self) -> Option<&Hello> {
+        self.inspected.hello()
+    }
+
+    pub(in crate::listener) fn terms(&self) -> &Terms {
+        &self.terms
+    }
+
+    pub(in crate::listener) fn promise_goodbye(&self) {
+        self.says_goodbye.store(true, Ordering::SeqCst);
+    }
+
+    /// The connection is gone.
+    pub(in crate::listener) fn forget(self: &Arc<Self>) {
+        self.open.deregister(self);
+        self.drain.finish();
+    }
+
+    pub(super) fn goodbye(&self) -> Goodbye {
+        if !self.says_goodbye.load(Ordering::SeqCst) {
+            Goodbye::Impossible
+        } else if self.drain.phase() == Phase::Open {
+            Goodbye::NotYetSaid
+        } else {
+            Goodbye::Said
         }
     }
 
-    /// The chain that the connection would get now, if its transport could still serve that chain.
-    fn successor(&self, connection: &Tracked) -> Option<(&'a Config, &'a FilterChain)> {
-        let config = self.config?;
-        let chain = config
-            .listener
-            .pick(&connection.addresses, connection.hello())
-            .ok()?;
-        let same_inspection =
-            config.listener.parts.inspection.is_some() == connection.inspected.was_asked();
-        (same_inspection
-            && chain.tls == connection.tls
-            && connection.terms.transport(chain).is_ok())
-        .then_some((config, chain))
+    /// The chain that it would get now, if its transport could still serve that chain.
+    pub(super) fn successor<'a>(&self, config: &'a ActiveConfig) -> Option<&'a FilterChain> {
+        let chain = config.listener.pick(&self.addresses, self.hello()).ok()?;
+        let is_inspected = config.listener.parts.inspection.is_some();
+        let has_same_transport =
+            is_inspected == self.inspected.was_asked() && chain.tls == self.tls;
+        (has_same_transport && self.terms.transport(chain).is_ok()).then_some(chain)
     }
 
-    fn is_same(&mut self, old: &Arc<HttpSettings>, new: &Arc<HttpSettings>) -> bool {
-        let pair = (Arc::as_ptr(old).addr(), Arc::as_ptr(new).addr());
-        pair.0 == pair.1
-            || self
-                .compared
-                .entry(pair)
-                .or_insert_with(|| (old.clone(), old == new))
-                .1
-    }
-
-    fn has_chain(&mut self, config: &'a Config, name: &str) -> bool {
-        self.chain_names
-            .get_or_insert_with(|| config.listener.chains().map(FilterChain::name).collect())
-            .contains(name)
+    pub(super) fn adopt(&self, policy: Policy) {
+        if self.policy().is_bound_like(&policy) {
+            return;
+        }
+        // Stored first: work that the follower has not heard of yet will load the new policy.
+        self.policy.store(Arc::new(policy));
+        let follower = self.follower.lock().clone();
+        if let Some(follower) = follower {
+            follower.policy_changed(self);
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! Publishes the status, logs its changes and queues them for the application's callback.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -10,7 +11,6 @@ use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{broadcast, watch};
 use tokio::time::Instant;
 
-use super::machine::Config;
 use super::status::{Mode, Status};
 use crate::error::{Error, ErrorKind};
 use crate::util::throttle::{Throttle, throttled};
@@ -18,13 +18,21 @@ use crate::util::throttle::{Throttle, throttled};
 /// How many changes may wait for a slow callback.
 const QUEUED_CHANGES: usize = 64;
 
-pub(super) type Callback = Box<dyn FnMut(&Status) + Send>;
+pub(in crate::listener) type Callback = Box<dyn FnMut(&Status) + Send>;
 
-pub(crate) struct Reporter {
-    pub(super) status: watch::Sender<Status>,
+pub(in crate::listener) struct Publisher {
+    status: watch::Sender<Status>,
     callback: Option<CallbackQueue>,
     mode_log: Throttle,
     staleness_log: Throttle,
+}
+
+/// What [`Status`] shows of a listener that is serving.
+pub(in crate::listener) struct ServingState {
+    pub(in crate::listener) version: Arc<str>,
+    pub(in crate::listener) routes_versions: BTreeMap<Arc<str>, String>,
+    pub(in crate::listener) ambient_error: Option<Error>,
+    pub(in crate::listener) obstacle: Option<Error>,
 }
 
 struct CallbackQueue {
@@ -33,8 +41,11 @@ struct CallbackQueue {
     is_cancelled: Arc<AtomicBool>,
 }
 
-impl Reporter {
-    pub(super) fn new(address: SocketAddr, callback: Option<Callback>) -> io::Result<Self> {
+impl Publisher {
+    pub(in crate::listener) fn new(
+        address: SocketAddr,
+        callback: Option<Callback>,
+    ) -> io::Result<Self> {
         Ok(Self {
             status: watch::Sender::new(Status::starting(address)),
             callback: callback.map(CallbackQueue::start).transpose()?,
@@ -43,36 +54,42 @@ impl Reporter {
         })
     }
 
-    pub(super) fn serving(
-        &self,
-        config: &Config,
-        ambient_error: Option<Error>,
-        obstacle: Option<Error>,
-    ) {
-        let routes = config.routes.iter();
-        let versions = routes.filter_map(|(name, routes)| {
-            Some((name.clone(), routes.as_ref().ok()?.version().into()))
-        });
-        let versions = Arc::new(versions.collect());
+    pub(in crate::listener) fn current(&self) -> Status {
+        self.status.borrow().clone()
+    }
+
+    pub(in crate::listener) fn subscribe(&self) -> watch::Receiver<Status> {
+        self.status.subscribe()
+    }
+
+    /// Waits until the listener has stopped for good, and says why.
+    pub(in crate::listener) async fn closed(&self) -> Error {
+        let mut changes = self.subscribe();
+        let closed = changes.wait_for(Status::is_closed).await;
+        let cause = closed.ok().and_then(|status| status.cause().cloned());
+        cause.unwrap_or_else(shut_down)
+    }
+
+    pub(in crate::listener) fn serving(&self, state: ServingState) {
         self.change(|status| {
             status.mode = Mode::Serving;
-            status.error = ambient_error;
-            status.obstacle = obstacle;
-            status.version = Some(config.listener.version().into());
-            status.routes_versions = versions;
+            status.error = state.ambient_error;
+            status.obstacle = state.obstacle;
+            status.version = Some(state.version);
+            status.routes_versions = Arc::new(state.routes_versions);
         });
     }
 
-    pub(super) fn not_serving(&self, cause: Error) {
+    pub(in crate::listener) fn not_serving(&self, cause: Error) {
         self.change(|status| status.stop_serving(cause));
     }
 
-    pub(crate) fn shutting_down(&self) {
+    pub(in crate::listener) fn shutting_down(&self) {
         self.change(|status| status.is_shutting_down = true);
     }
 
     /// Only a failure is worth a callback or a log: the application knows of a shutdown that it asked for.
-    pub(super) fn close(&self, failure: Option<Error>) {
+    pub(in crate::listener) fn close(&self, failure: Option<Error>) {
         // One step, or a late `serving` could come between the failure and the close.
         let close = |status: &mut Status, cause| {
             status.stop_serving(cause);
@@ -85,23 +102,19 @@ impl Reporter {
                     if let Some(queue) = &self.callback {
                         queue.is_cancelled.store(true, Ordering::SeqCst);
                     }
-                    close(
-                        status,
-                        Error::new(ErrorKind::Closed, "the listener has shut down"),
-                    );
+                    close(status, shut_down());
                 });
             }
         }
     }
 
     /// When to log the status again, if the throttle swallowed its latest change.
-    pub(super) fn log_owed_at(&self) -> Option<Instant> {
+    pub(in crate::listener) fn log_owed_at(&self) -> Option<Instant> {
         self.mode_log.reopens_at()
     }
 
-    pub(super) fn log_status(&self) {
-        let status = self.status.borrow().clone();
-        self.log_mode(&status);
+    pub(in crate::listener) fn log_status(&self) {
+        self.log_mode(&self.current());
     }
 
     /// Logs with no lock held, since a subscriber may block or ask for the status.
@@ -152,6 +165,10 @@ impl Reporter {
             }
         }
     }
+}
+
+fn shut_down() -> Error {
+    Error::new(ErrorKind::Closed, "the listener has shut down")
 }
 
 fn differ_in_mode(before: &Status, after: &Status) -> bool {

@@ -101,6 +101,16 @@ impl Status {
         self.mode == Mode::Serving && !self.is_shutting_down
     }
 
+    /// Whether the listener has stopped for good.
+    pub(in crate::listener) fn is_closed(&self) -> bool {
+        self.is_closed
+    }
+
+    /// The NACK of this version of the Listener, if that is the latest news of it.
+    pub(in crate::listener) fn rejection_of(&self, version: &str) -> Option<&Error> {
+        self.error.as_ref().filter(|error| error.rejects(version))
+    }
+
     pub(super) fn stop_serving(&mut self, cause: Error) {
         self.mode = Mode::NotServing;
         self.error = Some(cause);

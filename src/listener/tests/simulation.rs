@@ -10,13 +10,11 @@ use fastrand::Rng;
 use parking_lot::Mutex;
 use serde_json::json;
 
-use super::admission::{Stage, Unmatched};
-use super::connection::Registration;
-use super::inspect::Inspected;
-use super::{BindOptions, Mode, Phase, Terms, XdsListener};
 use crate::client::XdsClient;
 use crate::client::ads::simulated::{Simulated, Watched, server};
 use crate::error::Error;
+use crate::listener::connection::Registration;
+use crate::listener::{BindOptions, Enforces, Mode, Phase, XdsListener};
 use crate::peer::Addresses;
 use crate::resource::{Listener, Resource, RouteConfiguration};
 use crate::testing::{ChainSpec, ListenerSpec, RoutesSpec};
@@ -239,10 +237,13 @@ impl System {
         let builder = XdsListener::builder()
             .warming_timeout(WARMING_TIMEOUT)
             .drain_grace(Duration::MAX);
-        Self {
-            listener: builder.build(socket, client.clone()).unwrap(),
-            client,
-        }
+        let mut listener = builder.build(socket, client.clone()).unwrap();
+        listener.amend_terms(|terms| {
+            terms.credentials = Credentials::xds_or_plaintext();
+            terms.enforces = Enforces::AllFilters;
+            terms.runs_drains = true;
+        });
+        Self { listener, client }
     }
 
     async fn apply(&self, event: Event) {
@@ -302,27 +303,11 @@ impl System {
     }
 
     fn connect(&self) -> Option<Registration> {
-        let terms = Arc::new(Terms {
-            credentials: Credentials::xds_or_plaintext(),
-            enforces_filters: true,
-            is_xds_server: true,
-        });
-        let (shared, bound) = (&self.listener.shared, self.listener.local_addr());
-        let unmatched = Unmatched {
-            shared: shared.clone(),
-            terms,
-            open: shared.open.take()?,
-        };
-        match unmatched.choose_chain(
-            Addresses {
-                local: bound,
-                remote: bound,
-            },
-            &Inspected::NotAsked,
-        )? {
-            Stage::Matched(registration, _) => Some(registration),
-            Stage::Uninspected(..) => unreachable!("no Listener here has an inspector"),
-        }
+        let bound = self.listener.local_addr();
+        self.listener.admission.imagine(Addresses {
+            local: bound,
+            remote: bound,
+        })
     }
 
     /// The links in use, and the names that are cached.
@@ -335,13 +320,12 @@ impl System {
 fn served_by(connection: &Registration) -> (String, Option<String>) {
     let host = connection
         .tracked
-        .policy
-        .load()
+        .policy()
         .table
         .as_ref()
         .ok()
         .map(|table| table.hosts[0].name.clone());
-    (connection.tracked.chain_name.to_string(), host)
+    (connection.tracked.chain_name().to_string(), host)
 }
 
 async fn run(histories: u64) {
@@ -389,7 +373,7 @@ async fn run(histories: u64) {
             for connection in &connections {
                 let (served, is_draining) = (
                     served_by(connection),
-                    connection.tracked.drain.phase() > Phase::Open,
+                    connection.tracked.drain().phase() > Phase::Open,
                 );
                 assert!(
                     ever_active.contains(&served),
@@ -409,13 +393,13 @@ async fn run(histories: u64) {
                 .or_default() += 1;
         }
 
-        let shared = system.listener.shared.clone();
-        shared.close(None, None);
+        let open = system.listener.admission.open.clone();
+        open.close(None, None);
         assert!(system.connect().is_none(), "seed {seed}");
         assert!(
             connections
                 .iter()
-                .all(|open| open.tracked.drain.phase() > Phase::Open),
+                .all(|open| open.tracked.drain().phase() > Phase::Open),
             "seed {seed}"
         );
         system.listener.close().await;
@@ -424,7 +408,7 @@ async fn run(histories: u64) {
         tokio::time::sleep(Duration::from_millis(1)).await;
         let client = system.client.0.lock();
         assert_eq!(
-            (client.links(), client.entries(), shared.connections().len()),
+            (client.links(), client.entries(), open.all().len()),
             (vec![], vec![], 0),
             "seed {seed}"
         );

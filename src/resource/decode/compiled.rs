@@ -9,14 +9,14 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::http::NamedFilter;
+use super::filter::FilterEntry;
 use super::{Decoder, Result};
 use crate::matcher::Regex;
 use crate::policy::RouteTable;
 
 #[derive(Default)]
 pub(in crate::resource) struct Compiled {
-    filters: ByEncoding<NamedFilter>,
+    filters: ByEncoding<FilterEntry>,
     tables: ByEncoding<Arc<RouteTable>>,
     regexes: HashMap<Box<str>, Regex>,
 }
@@ -44,9 +44,9 @@ impl Compiled {
 }
 
 impl Decoder<'_> {
-    pub(super) fn shared_filter(&mut self, bytes: &[u8]) -> Result<NamedFilter> {
+    pub(super) fn shared_filter(&mut self, bytes: &[u8]) -> Result<FilterEntry> {
         let earlier = self.earlier.map(|earlier| &earlier.filters);
-        self.share(bytes, earlier, |own| &mut own.filters, Self::named_filter)
+        self.share(bytes, earlier, |own| &mut own.filters, Self::filter_entry)
     }
 
     pub(super) fn shared_table(&mut self, bytes: &[u8]) -> Result<Arc<RouteTable>> {
@@ -74,7 +74,9 @@ impl Decoder<'_> {
         if is_new {
             pool.check_room(limits)?;
         }
-        self.regexes_of_part.push(regex.clone());
+        if let Some(used) = &mut self.regexes_of_part {
+            used.push(regex.clone());
+        }
         Ok(regex)
     }
 
@@ -88,33 +90,48 @@ impl Decoder<'_> {
         let kept = own(&mut self.compiled).get(bytes).cloned();
         let is_kept = kept.is_some();
         // One that is too large is compiled again, to find the very field that exceeds the limit.
-        let part = match kept
-            .or_else(|| earlier?.get(bytes).cloned())
-            .filter(|part| self.has_room_for(part))
-        {
-            Some(part) => {
-                self.routes.spend(part.routes)?;
-                self.policies.spend(part.policies)?;
-                part.regexes
-                    .iter()
-                    .try_for_each(|regex| self.count_regex(regex))?;
-                part
-            }
-            None => {
-                let (routes, policies) = (self.routes.left(), self.policies.left());
-                Part {
-                    value: compile(self, bytes)?,
-                    routes: routes - self.routes.left(),
-                    policies: policies - self.policies.left(),
-                    regexes: std::mem::take(&mut self.regexes_of_part).into(),
-                }
-            }
+        let known = kept.or_else(|| earlier?.get(bytes).cloned());
+        let part = match known.filter(|part| self.has_room_for(part)) {
+            Some(part) => self.count_again(part)?,
+            None => self.compile_part(bytes, compile)?,
         };
+        // A part that this one is inside of uses them too.
+        if let Some(outer) = &mut self.regexes_of_part {
+            outer.extend(part.regexes.iter().cloned());
+        }
         let value = part.value.clone();
         if !is_kept {
             own(&mut self.compiled).insert(bytes.into(), part);
         }
         Ok(value)
+    }
+
+    fn count_again<T>(&mut self, part: Part<T>) -> Result<Part<T>> {
+        self.routes.spend(part.routes)?;
+        self.policies.spend(part.policies)?;
+        for regex in &part.regexes {
+            self.count_regex(regex)?;
+        }
+        Ok(part)
+    }
+
+    fn compile_part<T>(
+        &mut self,
+        bytes: &[u8],
+        compile: fn(&mut Self, &[u8]) -> Result<T>,
+    ) -> Result<Part<T>> {
+        let routes_left = self.routes.left();
+        let policies_left = self.policies.left();
+        // The outer part's list is set aside, or this part would take its regexes.
+        let outer_regexes = self.regexes_of_part.replace(Vec::new());
+        let compiled = compile(self, bytes);
+        let regexes = std::mem::replace(&mut self.regexes_of_part, outer_regexes);
+        Ok(Part {
+            value: compiled?,
+            routes: routes_left - self.routes.left(),
+            policies: policies_left - self.policies.left(),
+            regexes: regexes.unwrap_or_default().into(),
+        })
     }
 
     fn has_room_for<T>(&self, part: &Part<T>) -> bool {

@@ -1,44 +1,20 @@
-//! `HttpConnectionManager` and its filters (gRFCs A36, A39, A41).
+//! `HttpConnectionManager` (gRFCs A36, A39, A41).
 
 use std::sync::Arc;
 
 use foldhash::HashSet;
 
+use super::filter::{FilterEntry, FilterRole};
 use super::head::head_rules;
 use super::{Decoder, Locate, Result, each, invalid, reject_if_set};
-use crate::policy::{HttpSettings, RbacFilter, RouteSource};
+use crate::policy::{HttpSettings, NamedFilter, RouteSource};
 use crate::resource::pb;
 use crate::resource::pb::core::config_source::ConfigSourceSpecifier;
 use crate::resource::pb::hcm::http_connection_manager::RouteSpecifier;
-use crate::resource::pb::hcm::http_filter::ConfigType;
 
 const ROUTE_CONFIG_TAG: u32 = 4;
 const HTTP_FILTERS_TAG: u32 = 5;
 const SCOPED_ROUTES_TAG: u32 = 31;
-const CLIENT_ONLY: [&str; 4] = [
-    "envoy.extensions.filters.http.fault.v3.HTTPFault",
-    "envoy.extensions.filters.http.gcp_authn.v3.GcpAuthnFilterConfig",
-    "envoy.extensions.filters.http.stateful_session.v3.StatefulSession",
-    "envoy.extensions.filters.http.stateful_session.v3.StatefulSessionPerRoute",
-];
-
-/// What a filter's configuration is, going by its type alone.
-pub(super) enum Config {
-    Router,
-    Rbac,
-    RbacOverride,
-    ClientOnly,
-    Unknown,
-}
-
-#[derive(Clone)]
-pub(super) enum Filter {
-    Router,
-    Rbac(Arc<RbacFilter>),
-}
-
-/// `None` for an optional filter that is not supported.
-pub(super) type NamedFilter = (Arc<str>, Option<Filter>);
 
 impl Decoder<'_> {
     pub(super) fn http_settings(&mut self, bytes: &[u8]) -> Result<HttpSettings> {
@@ -66,90 +42,49 @@ impl Decoder<'_> {
             _ => return invalid("exactly one of route_config and rds must be set"),
         };
 
-        let filters = each("http_filters", filters, |bytes| self.shared_filter(bytes))?;
-        let mut names = HashSet::default();
-        each("http_filters", &filters, |(name, _)| {
-            if name.is_empty() || (filters.len() > 1 && !names.insert(name)) {
-                return invalid(format_args!("{name:?} is empty or repeated")).at("name");
-            }
-            Ok(())
-        })?;
-        let mut filters = filters
-            .into_iter()
-            .filter_map(|(name, filter)| Some((name, filter?)));
-        let Some((router_name, Filter::Router)) = filters.next_back() else {
-            return invalid("the last filter must be the router").at("http_filters");
-        };
-        let filters = filters.map(|(name, filter)| match filter {
-            Filter::Rbac(rbac) => Ok((name, rbac)),
-            Filter::Router => {
-                invalid(format_args!("the router {name:?} is not in last place")).at("http_filters")
-            }
-        });
+        let entries = each("http_filters", filters, |bytes| self.shared_filter(bytes))?;
+        check_names(&entries)?;
+        let (filters, router_name) = split_off_router(entries).at("http_filters")?;
         Ok(HttpSettings {
-            filters: filters.collect::<Result<_>>()?,
+            filters,
             router_name,
             routes,
             head,
         })
     }
+}
 
-    pub(super) fn named_filter(&mut self, bytes: &[u8]) -> Result<NamedFilter> {
-        let filter: pb::hcm::HttpFilter = self.decode(bytes)?;
-        let is_discovered = matches!(filter.config_type, Some(ConfigType::ConfigDiscovery(_)));
-        reject_if_set(&[("config_discovery", is_discovered && !filter.is_optional)])?;
-        Ok((
-            filter.name.as_str().into(),
-            self.http_filter(&filter).at("typed_config")?,
-        ))
-    }
-
-    fn http_filter(&mut self, filter: &pb::hcm::HttpFilter) -> Result<Option<Filter>> {
-        let Some(ConfigType::TypedConfig(any)) = &filter.config_type else {
-            return if filter.is_optional {
-                Ok(None)
-            } else {
-                invalid("it is missing")
-            };
-        };
-        match self.classify(any)? {
-            (Config::Router, _) => self.decode::<()>(&any.value).map(|()| Some(Filter::Router)),
-            (Config::Rbac, _) => Ok(Some(Filter::Rbac(
-                self.rbac_filter(self.decode(&any.value)?)?.into(),
-            ))),
-            (Config::RbacOverride, name) => {
-                invalid(format_args!("{name} is an override, not a filter's config"))
-            }
-            (Config::ClientOnly | Config::Unknown, _) if filter.is_optional => Ok(None),
-            (Config::ClientOnly, name) => invalid(format_args!(
-                "{name} is for clients, and is_optional is false"
-            )),
-            (Config::Unknown, name) => invalid(format_args!(
-                "{name:?} is not supported, and is_optional is false"
-            )),
+fn check_names(entries: &[FilterEntry]) -> Result<()> {
+    let mut seen = HashSet::default();
+    each("http_filters", entries, |FilterEntry { name, .. }| {
+        // Most chains have the router alone, and need no set.
+        let is_repeated = entries.len() > 1 && !seen.insert(name);
+        if name.is_empty() || is_repeated {
+            return invalid(format_args!("{name:?} is empty or repeated")).at("name");
         }
-    }
+        Ok(())
+    })?;
+    Ok(())
+}
 
-    /// Also gives the type's name, which for a `TypedStruct` is the inner one.
-    pub(super) fn classify(&self, any: &pb::Any) -> Result<(Config, String)> {
-        let outer = pb::type_name(&any.type_url);
-        let is_struct = pb::TYPED_STRUCTS.contains(&outer);
-        let name = match is_struct {
-            true => pb::type_name(&self.decode::<pb::TypedStruct>(&any.value)?.type_url).to_owned(),
-            false => outer.to_owned(),
+/// The filters that run, and the name of the router, which must follow them all.
+fn split_off_router(mut entries: Vec<FilterEntry>) -> Result<(Box<[NamedFilter]>, Arc<str>)> {
+    entries.retain(|entry| !matches!(entry.role, FilterRole::Dropped));
+    let Some(FilterEntry {
+        name: router_name,
+        role: FilterRole::Router,
+    }) = entries.pop()
+    else {
+        return invalid("the last filter must be the router");
+    };
+    let mut filters = Vec::with_capacity(entries.len());
+    for FilterEntry { name, role } in entries {
+        let FilterRole::Filter(filter) = role else {
+            return invalid(format_args!("the router {name:?} is not in last place"));
         };
-        let config = match name.as_str() {
-            pb::ROUTER | pb::RBAC | pb::RBAC_OVERRIDE if is_struct => {
-                return invalid(format_args!("{name} cannot be given as a TypedStruct"));
-            }
-            pb::ROUTER => Config::Router,
-            pb::RBAC => Config::Rbac,
-            pb::RBAC_OVERRIDE => Config::RbacOverride,
-            name if CLIENT_ONLY.contains(&name) => Config::ClientOnly,
-            _ => Config::Unknown,
-        };
-        Ok((config, name))
+        filters.push(NamedFilter { name, filter });
     }
+    Ok((filters.into(), router_name))
 }
 
 fn rds_name(rds: pb::hcm::Rds) -> Result<Arc<str>> {

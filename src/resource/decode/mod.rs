@@ -2,12 +2,12 @@
 
 mod chain_match;
 mod compiled;
+mod filter;
 mod head;
 mod http;
 mod invalid;
 mod listener;
 mod matcher;
-mod rbac;
 mod routes;
 mod tls;
 mod wire;
@@ -34,8 +34,8 @@ pub(super) struct Decoder<'a> {
     compiled: Compiled,
     /// That of the resource's previous version.
     earlier: Option<&'a Compiled>,
-    /// Those that the part being compiled has used so far.
-    regexes_of_part: Vec<Regex>,
+    /// Those that the part being compiled has used so far. `None` outside any part.
+    regexes_of_part: Option<Vec<Regex>>,
 }
 
 impl<'a> Decoder<'a> {
@@ -49,7 +49,7 @@ impl<'a> Decoder<'a> {
             regex_bytes: limits.budget(Limit::TotalRegexBytes),
             compiled: Compiled::default(),
             earlier: None,
-            regexes_of_part: Vec::new(),
+            regexes_of_part: None,
         }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::mem::take;
 
-use super::http::Config;
+use super::filter::ConfigKind;
 use super::{Decoder, Locate, Result, each, invalid, reject_if_set};
 use crate::matcher::{Place, StringMatcher};
 use crate::policy::{
@@ -177,7 +177,9 @@ impl Decoder<'_> {
             .map(|(field, _)| *field)
             .or(*widened_by);
         // A widened route would apply its own override to other requests, or hide a later one.
-        if let Some(field) = widened_by.filter(|_| !overrides.0.is_empty()) {
+        if let Some(field) = *widened_by
+            && self.first_guard(&route.typed_per_filter_config).is_some()
+        {
             return invalid(format_args!(
                 "match.{field} of this or an earlier route is not supported, \
                  and ignoring it would change which requests this RBAC override applies to"
@@ -229,18 +231,24 @@ impl Decoder<'_> {
 
     /// For overrides that are never read: an authorization policy must not vanish.
     fn reject_guards(&self, configs: &HashMap<String, pb::Any>, reason: &str) -> Result<()> {
-        for (name, any) in sorted(configs) {
-            let config = self
+        match self.first_guard(configs) {
+            Some(name) => invalid(reason).at(format_args!("{OVERRIDES}[{name:?}]")),
+            None => Ok(()),
+        }
+    }
+
+    /// The name of the first override that can keep a caller out. One that cannot be read might.
+    fn first_guard<'c>(&self, configs: &'c HashMap<String, pb::Any>) -> Option<&'c String> {
+        let is_harmless = |any| {
+            let classified = self
                 .unwrap_override(any)
                 .and_then(|(config, _)| self.classify(&config));
-            if !matches!(
-                config,
-                Ok((Config::Router | Config::ClientOnly | Config::Unknown, _))
-            ) {
-                return invalid(reason).at(format_args!("{OVERRIDES}[{name:?}]"));
-            }
-        }
-        Ok(())
+            classified.is_ok_and(|(kind, _)| !kind.guards())
+        };
+        let mut configs = sorted(configs).into_iter();
+        configs
+            .find(|(_, any)| !is_harmless(any))
+            .map(|(name, _)| name)
     }
 
     fn overrides(
@@ -275,19 +283,19 @@ impl Decoder<'_> {
     fn filter_override(&mut self, any: &pb::Any) -> Result<Override> {
         let (any, is_optional) = self.unwrap_override(any)?;
         match self.classify(&any)? {
-            (Config::RbacOverride, _) => {
+            (ConfigKind::RbacOverride, _) => {
                 let config: pb::rbac_filter::RbacPerRoute = self.decode(&any.value)?;
                 Ok(Override::Rbac(
                     self.rbac_filter(config.rbac.unwrap_or_default())
                         .at("rbac")?,
                 ))
             }
-            (Config::Rbac | Config::Router, name) => {
+            (ConfigKind::Rbac | ConfigKind::Router, name) => {
                 invalid(format_args!("{name} cannot be used as an override"))
             }
-            (Config::ClientOnly, _) => Ok(Override::ClientOnly),
-            (Config::Unknown, _) if is_optional => Ok(Override::Ignored),
-            (Config::Unknown, name) => invalid(format_args!(
+            (ConfigKind::ClientOnly, _) => Ok(Override::ClientOnly),
+            (ConfigKind::Unknown, _) if is_optional => Ok(Override::Ignored),
+            (ConfigKind::Unknown, name) => invalid(format_args!(
                 "{name:?} is not supported, and is_optional is false"
             )),
         }

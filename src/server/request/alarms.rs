@@ -8,7 +8,8 @@ use std::time::Duration;
 use http::{HeaderMap, HeaderName};
 use tokio::time::Instant;
 
-use crate::listener::{ConnectionInfo, Phase, RunningRpc, Side};
+use super::running::{RunningRpc, Side};
+use crate::listener::{ConnectionInfo, Phase};
 use crate::policy::Rejection;
 use crate::util::retry;
 
@@ -50,7 +51,7 @@ impl Alarms {
         {
             return Err(Rejection::DeadlineExceeded);
         }
-        if connection.tracked().drain.phase() == Phase::Closed {
+        if connection.tracked().drain().phase() == Phase::Closed {
             return Err(Rejection::Draining);
         }
         Ok(())
@@ -85,7 +86,7 @@ async fn expiry(deadline: Option<Instant>, connection: ConnectionInfo) -> Reject
     tokio::select! {
         biased;
         () = retry::until(deadline) => Rejection::DeadlineExceeded,
-        () = connection.tracked().drain.reached(Phase::Closed) => Rejection::Draining,
+        () = connection.tracked().drain().reached(Phase::Closed) => Rejection::Draining,
     }
 }
 

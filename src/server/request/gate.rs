@@ -5,10 +5,11 @@ use std::sync::Arc;
 use http::HeaderMap;
 use http::request::Parts;
 
+use super::running::RunningRpc;
 use crate::error::Error;
-use crate::listener::{ConnectionInfo, RunningRpc};
-use crate::policy::{AuditEvent, Head, Observer, Protocol, Rejection, Verdict};
-use crate::util::text;
+use crate::listener::{ConnectionInfo, PolicyKey, RpcFate, Topic};
+use crate::policy::{AuditEvent, Decision, Head, Observer, Protocol, Rejection, Verdict};
+use crate::util::text::one_line;
 use crate::util::throttle::throttled;
 
 /// What HTTP/2 counts for each header beside its name and value (RFC 9113, 6.5.2).
@@ -27,37 +28,37 @@ pub(in crate::server) fn admit(
         protocol,
         seed: fastrand::u64(..),
     };
+    // Before the policy is loaded, so that no change can fall between the two.
     let running = tracked
-        .shared
-        .options
-        .policy_in_place
-        .then(|| RunningRpc::register(connection, &head));
-    let policy = tracked.policy.load();
-    let decision = head
-        .settle(&policy.settings.head, connection.caller())
-        .and_then(|request| {
-            policy.decide(
-                &request,
-                connection.caller(),
-                &mut Recorder {
-                    connection,
-                    path: request.path,
-                },
-            )
-        });
-    decision.inspect_err(|&rejection| match rejection {
-        // The recorder has reported it, with its policy.
-        Rejection::Denied => {}
-        Rejection::RoutesUnusable
-        | Rejection::NoVirtualHost
-        | Rejection::NoRoute
-        | Rejection::WrongAction => {
-            report_unroutable(rejection, policy.table.as_ref().err(), parts, connection);
+        .revocation_grace()
+        .map(|_| RunningRpc::register(connection, &head));
+    let policy = tracked.policy();
+    let caller = connection.caller();
+    let decision = match head.settle(&policy.settings.head, caller) {
+        Ok(request) => policy.decide(
+            &request,
+            caller,
+            &mut Recorder {
+                connection,
+                path: request.path,
+            },
+        ),
+        Err(rejection) => Decision::Reject(rejection),
+    };
+    match decision {
+        Decision::Allow => {
+            // What tonic's `remote_addr`, `local_addr` and `peer_certs` look for.
+            parts.extensions.insert(connection.tcp_info());
+            if let Some(tls) = connection.tls_info() {
+                parts.extensions.insert(tls.clone());
+            }
+            Ok(running)
         }
-        _ => report_malformed(rejection, parts, connection),
-    })?;
-    connection.extend_for_tonic(&mut parts.extensions);
-    Ok(running)
+        Decision::Reject(rejection) => {
+            report_rejection(rejection, policy.table.as_ref().err(), parts, connection);
+            Err(rejection)
+        }
+    }
 }
 
 /// h2 is given a far larger limit, because it closes the connection at a few times its own.
@@ -90,20 +91,41 @@ pub(super) fn fields_size(headers: &HeaderMap) -> usize {
         .sum()
 }
 
+fn report_rejection(
+    rejection: Rejection,
+    routes_error: Option<&Error>,
+    head: &Parts,
+    connection: &ConnectionInfo,
+) {
+    match rejection {
+        // The recorder has reported it, with its policy.
+        Rejection::Denied => {}
+        Rejection::RoutesUnusable
+        | Rejection::NoVirtualHost
+        | Rejection::NoRoute
+        | Rejection::WrongAction => {
+            report_unroutable(rejection, routes_error, head, connection);
+        }
+        _ => report_malformed(rejection, head, connection),
+    }
+}
+
 pub(in crate::server) fn report_malformed(
     rejection: Rejection,
     head: &Parts,
     connection: &ConnectionInfo,
 ) {
-    let shared = &connection.tracked().shared;
-    shared.counters.lock().rpcs_malformed += 1;
-    let (chain, remote, reason) = (
-        connection.chain_name(),
-        connection.remote_addr(),
-        rejection.describe(),
+    let report = connection.tracked().report();
+    report.count_rpc(RpcFate::Malformed);
+    throttled!(
+        report.throttle(Topic::Malformed),
+        info,
+        chain = ?connection.chain_name(),
+        remote = %connection.remote_addr(),
+        method = %one_line(head.uri.path()),
+        reason = rejection.describe(),
+        "refused a malformed request"
     );
-    throttled!(shared.logs.malformed, info, ?chain, %remote, method = %text::one_line(head.uri.path()), reason,
-        "refused a malformed request");
 }
 
 fn report_unroutable(
@@ -112,16 +134,19 @@ fn report_unroutable(
     head: &Parts,
     connection: &ConnectionInfo,
 ) {
-    let shared = &connection.tracked().shared;
-    shared.counters.lock().rpcs_unroutable += 1;
-    let (chain, reason) = (connection.chain_name(), rejection.describe());
-    let authority = head
-        .uri
-        .authority()
-        .map_or("", |authority| authority.as_str());
-    let cause = cause.map(tracing::field::display);
-    throttled!(shared.logs.rpc, warn, ?chain, authority = %text::one_line(authority),
-        method = %text::one_line(head.uri.path()), reason, cause, "an RPC could not be routed");
+    let report = connection.tracked().report();
+    report.count_rpc(RpcFate::Unroutable);
+    let authority = head.uri.authority().map_or("", |it| it.as_str());
+    throttled!(
+        report.throttle(Topic::Unroutable),
+        warn,
+        chain = ?connection.chain_name(),
+        authority = %one_line(authority),
+        method = %one_line(head.uri.path()),
+        reason = rejection.describe(),
+        cause = cause.map(tracing::field::display),
+        "an RPC could not be routed"
+    );
 }
 
 /// Audits, counts and logs RBAC's verdicts.
@@ -146,11 +171,12 @@ impl Recorder<'_> {
             rules,
             shadow,
             allowed,
+            matched,
             ..
         } = *verdict;
-        let shared = &self.connection.tracked().shared;
+        let report = self.connection.tracked().report();
         let principal = self.connection.spiffe_id().unwrap_or_default();
-        let policy = verdict.matched.map_or("", |name| &**name);
+        let policy = matched.map_or("", |name| &**name);
         if !shadow && rules.audit.wants(allowed) {
             rules.audit.log(&AuditEvent {
                 rpc_method: self.path,
@@ -160,15 +186,30 @@ impl Recorder<'_> {
             });
         }
         if shadow || !allowed {
-            shared.counters.lock().verdict(verdict);
+            report.count_decision(PolicyKey {
+                filter: filter.clone(),
+                policy: matched.cloned(),
+                shadow,
+                allowed,
+            });
         }
-        if !allowed {
-            let (log, message) = match shadow {
-                true => (&shared.logs.shadow, "shadow rules would have denied an RPC"),
-                false => (&shared.logs.denial, "denied an RPC"),
-            };
-            let remote = self.connection.remote_addr();
-            throttled!(log, info, ?filter, ?policy, method = %text::one_line(self.path), ?principal, %remote, "{message}");
+        if allowed {
+            return;
         }
+        let (topic, message) = if shadow {
+            (Topic::ShadowDenial, "shadow rules would have denied an RPC")
+        } else {
+            (Topic::Denial, "denied an RPC")
+        };
+        throttled!(
+            report.throttle(topic),
+            info,
+            ?filter,
+            ?policy,
+            method = %one_line(self.path),
+            ?principal,
+            remote = %self.connection.remote_addr(),
+            "{message}"
+        );
     }
 }

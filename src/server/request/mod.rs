@@ -6,6 +6,7 @@ mod inbox;
 mod outbox;
 pub(super) mod reply;
 pub(super) mod revocable;
+pub(super) mod running;
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -107,10 +108,10 @@ impl Unanswered {
 impl Drop for Unanswered {
     fn drop(&mut self) {
         let was_last = self.0.unanswered.fetch_sub(1, Ordering::SeqCst) == 1;
-        let drain = &self.0.connection.tracked().drain;
+        let drain = self.0.connection.tracked().drain();
         // Past the drain's deadline, the connection is waiting only for this.
         if was_last && drain.phase() == Phase::Closed {
-            drain.reader.wake();
+            drain.wake_owner();
         }
     }
 }

@@ -20,7 +20,7 @@ impl Reply {
     ) -> Self {
         let reason = rejection.describe();
         let message =
-            match connection.and_then(|connection| connection.tracked().shared.node_id.as_ref()) {
+            match connection.and_then(|connection| connection.tracked().report().node_id()) {
                 Some(node) => format!("{reason} (xDS node {node:?})"),
                 None => reason.to_owned(),
             };

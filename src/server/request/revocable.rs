@@ -14,8 +14,8 @@ use tonic::Status;
 use tonic::body::Body;
 
 use super::reply::Reply;
+use super::running::{RunningRpc, Side};
 use crate::error::BoxError;
-use crate::listener::{RunningRpc, Side};
 use crate::policy::Protocol;
 
 pub(in crate::server) fn request_body<B>(body: B, rpc: Option<&Arc<RunningRpc>>) -> Body

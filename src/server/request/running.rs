@@ -10,14 +10,13 @@ use parking_lot::Mutex;
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
-use super::ConnectionInfo;
-use super::tracked::Tracked;
-use crate::policy::{Head, Protocol, Rejection};
+use crate::listener::{ConnectionInfo, PolicyFollower, RpcFate, Tracked};
+use crate::policy::{Decision, Head, Policy, Protocol, Rejection};
 use crate::util::retry;
 
-/// By the address of the value. Empty unless policy changes in place.
+/// Those of one connection, by the address of the value. It exists only if policy changes in place.
 #[derive(Default)]
-pub(super) struct RunningRpcs(Mutex<HashMap<usize, Weak<RunningRpc>>>);
+struct RunningRpcs(Mutex<HashMap<usize, Weak<RunningRpc>>>);
 
 pub(crate) struct RunningRpc {
     pub(crate) connection: ConnectionInfo,
@@ -25,6 +24,7 @@ pub(crate) struct RunningRpc {
     pub(crate) head: Parts,
     pub(crate) protocol: Protocol,
     seed: u64,
+    siblings: Arc<RunningRpcs>,
     /// Runs while the policy in force would refuse the RPC.
     countdown: Mutex<Option<AbortHandle>>,
     revoked: OnceLock<Rejection>,
@@ -46,16 +46,13 @@ impl RunningRpc {
             head: copy_of(head.parts),
             protocol: head.protocol,
             seed: head.seed,
+            siblings: connection.tracked().follower(),
             countdown: Mutex::new(None),
             revoked: OnceLock::new(),
             wakers: Default::default(),
         });
-        connection
-            .tracked()
-            .running
-            .0
-            .lock()
-            .insert(Arc::as_ptr(&rpc).addr(), Arc::downgrade(&rpc));
+        let key = Arc::as_ptr(&rpc).addr();
+        rpc.siblings.0.lock().insert(key, Arc::downgrade(&rpc));
         rpc
     }
 
@@ -67,6 +64,27 @@ impl RunningRpc {
 
     pub(crate) fn revocation(&self) -> Option<Rejection> {
         self.revoked.get().copied()
+    }
+
+    fn judge_again(&self, policy: &Policy) -> Decision {
+        let caller = self.connection.caller();
+        let head = Head {
+            parts: &mut copy_of(&self.head),
+            protocol: self.protocol,
+            seed: self.seed,
+        };
+        match head.settle(&policy.settings.head, caller) {
+            Ok(request) => policy.judge_again(&request, caller),
+            // It is too late to send the caller elsewhere.
+            Err(Rejection::Redirect) => Decision::Reject(Rejection::NoRoute),
+            Err(rejection) => Decision::Reject(rejection),
+        }
+    }
+
+    fn stop_countdown(&self) {
+        if let Some(countdown) = self.countdown.lock().take() {
+            countdown.abort();
+        }
     }
 }
 
@@ -81,46 +99,27 @@ fn copy_of(head: &Parts) -> Parts {
 
 impl Drop for RunningRpc {
     fn drop(&mut self) {
-        self.connection
-            .tracked()
-            .running
-            .0
-            .lock()
-            .remove(&std::ptr::from_ref(self).addr());
-        self.countdown
-            .get_mut()
-            .take()
-            .inspect(|countdown| countdown.abort());
+        let key = std::ptr::from_ref(self).addr();
+        self.siblings.0.lock().remove(&key);
+        self.stop_countdown();
     }
 }
 
-impl RunningRpcs {
-    pub(super) fn judge_again(&self, connection: &Tracked) {
+impl PolicyFollower for RunningRpcs {
+    fn policy_changed(&self, connection: &Tracked) {
         // Collected first: dropping the last reference to one takes the lock.
         let running: Vec<_> = self.0.lock().values().filter_map(Weak::upgrade).collect();
-        let policy = connection.policy.load();
-        let deadline = retry::after(Instant::now(), connection.shared.options.drain_grace);
+        let policy = connection.policy();
+        let grace = connection.revocation_grace().unwrap_or_default();
+        let deadline = retry::after(Instant::now(), grace);
         for rpc in running {
-            let caller = rpc.connection.caller();
-            let head = Head {
-                parts: &mut copy_of(&rpc.head),
-                protocol: rpc.protocol,
-                seed: rpc.seed,
-            };
-            let settled = head.settle(&policy.settings.head, caller);
-            // It is too late to send the caller elsewhere.
-            let decision = match settled {
-                Err(Rejection::Redirect) => Err(Rejection::NoRoute),
-                settled => settled.and_then(|request| policy.decide(&request, caller, &mut ())),
-            };
-            let mut countdown = rpc.countdown.lock();
-            match decision {
-                Ok(()) => _ = countdown.take().inspect(|countdown| countdown.abort()),
-                // A later edit that also refuses it does not extend its time.
-                Err(_) if countdown.is_some() => {}
-                Err(rejection) => {
+            match rpc.judge_again(&policy) {
+                Decision::Allow => rpc.stop_countdown(),
+                Decision::Reject(rejection) => {
                     let revoke = revoke_at(deadline, Arc::downgrade(&rpc), rejection);
-                    *countdown = Some(connection.shared.runtime.spawn(revoke).abort_handle());
+                    let start = || connection.runtime().spawn(revoke).abort_handle();
+                    // A later edit that also refuses it does not extend its time.
+                    rpc.countdown.lock().get_or_insert_with(start);
                 }
             }
         }
@@ -129,11 +128,14 @@ impl RunningRpcs {
 
 async fn revoke_at(deadline: Instant, rpc: Weak<RunningRpc>, rejection: Rejection) {
     tokio::time::sleep_until(deadline).await;
-    if let Some(rpc) = rpc
-        .upgrade()
-        .filter(|rpc| rpc.revoked.set(rejection).is_ok())
-    {
-        rpc.connection.tracked().shared.counters.lock().rpcs_revoked += 1;
-        rpc.wakers.iter().for_each(AtomicWaker::wake);
+    let Some(rpc) = rpc.upgrade() else { return };
+    if rpc.revoked.set(rejection).is_ok() {
+        rpc.connection
+            .tracked()
+            .report()
+            .count_rpc(RpcFate::Revoked);
+        for waker in &rpc.wakers {
+            waker.wake();
+        }
     }
 }

@@ -25,7 +25,7 @@ use self::wire::{Traffic, Wire};
 use super::options::Settings;
 use super::request::Requests;
 use super::service::GrpcService;
-use crate::listener::{Admitted, Phase};
+use crate::listener::{Admitted, Phase, RpcFate, Topic};
 use crate::util::retry;
 use crate::util::throttle::throttled;
 
@@ -89,7 +89,7 @@ impl<S: GrpcService> Session<S> {
         let opened = tokio::select! {
             biased;
             opened = server.http.handshake(wire) => opened,
-            () = info.tracked().drain.reached(Phase::Refusing) => return None,
+            () = info.tracked().drain().reached(Phase::Refusing) => return None,
         };
         let mut http = match opened {
             Ok(http) => http,
@@ -155,23 +155,23 @@ impl<S: GrpcService> Session<S> {
     /// Starts a drain for old age, and sends the first GOAWAY of any drain.
     fn follow_drain(&mut self, cx: &mut Context<'_>) -> Phase {
         let tracked = self.requests.connection.tracked();
-        tracked.drain.reader.register(cx.waker());
+        tracked.drain().register_owner(cx.waker());
         if self
             .old_age
             .take_if(|timer| timer.as_mut().poll(cx).is_ready())
             .is_some()
         {
-            tracked.drain(
+            tracked.schedule_drain(
                 Duration::ZERO,
                 self.requests.options.max_age_grace.unwrap_or(Duration::MAX),
             );
         }
-        let phase = tracked.drain.phase();
+        let phase = tracked.drain().phase();
         if phase >= Phase::Draining && self.goodbye == Goodbye::Unsaid {
             self.goodbye = Goodbye::Warned;
             self.http.graceful_shutdown();
             // h2 writes a GOAWAY before any frame that a handler queues from now on.
-            tracked.drain.announce();
+            tracked.drain().announce();
         }
         phase
     }
@@ -196,15 +196,15 @@ impl<S: GrpcService> Session<S> {
         if !error.is_library() {
             return tracing::debug!(%remote, %error, "a connection ended with an error");
         }
-        let shared = &connection.tracked().shared;
-        shared.counters.lock().rpcs_malformed += 1;
+        let report = connection.tracked().report();
+        report.count_rpc(RpcFate::Malformed);
         let advice = "check the client for a header with a capital in its name or a control character in its value";
         let advice = (error.reason() == Some(Reason::PROTOCOL_ERROR)).then_some(advice);
-        throttled!(shared.logs.malformed, warn, %remote, %error, advice, "closed a connection that broke HTTP/2's rules");
+        throttled!(report.throttle(Topic::Malformed), warn, %remote, %error, advice, "closed a connection that broke HTTP/2's rules");
     }
 
     fn start(&mut self, request: Request<RecvStream>, mut respond: SendResponse<Bytes>) {
-        if self.requests.connection.tracked().refuses_streams() {
+        if self.requests.connection.tracked().refuses_new_work() {
             // Not a status: this reset tells the client that it is safe to retry elsewhere.
             return respond.send_reset(Reason::REFUSED_STREAM);
         }

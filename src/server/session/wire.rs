@@ -222,7 +222,7 @@ impl Preface {
     }
 
     fn poll_deadline(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let start = || Box::pin(tokio::time::sleep_until(self.handshake.deadline));
+        let start = || Box::pin(tokio::time::sleep_until(self.handshake.deadline()));
         self.timer.get_or_insert_with(start).as_mut().poll(cx)
     }
 }

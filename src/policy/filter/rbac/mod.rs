@@ -1,16 +1,22 @@
 //! Sets of RBAC policies, and what each connection remembers about them.
 
+mod audit;
+mod rule;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use arc_swap::ArcSwapOption;
 
-use super::bits::Bits;
-use super::head::ElementCache;
-use super::index::{Derived, FEW, Index, Need};
-use super::{Audit, Request, Rule};
+pub(crate) use self::audit::{Audit, StdoutLogger};
+pub use self::audit::{AuditEvent, AuditLogger};
+pub(crate) use self::rule::Rule;
 use crate::matcher::StringMatcher;
 use crate::peer::Peer;
+use crate::policy::bits::Bits;
+use crate::policy::head::ElementCache;
+use crate::policy::index::{Derived, FEW, Index, Need};
+use crate::policy::{Decision, Observer, Rejection, Request};
 
 /// How many rule sets a connection remembers. Past that the oldest is worked out again.
 const MAX_MEMOS: usize = 16;
@@ -25,13 +31,58 @@ pub(crate) struct RbacFilter {
 /// With this, `Arc` sees at a glance that a filter taken over from the last update is unchanged.
 impl Eq for RbacFilter {}
 
+/// One set of RBAC rules' answer to one request.
+#[derive(Clone, Copy)]
+#[cfg_attr(
+    not(feature = "cli"),
+    expect(dead_code, reason = "only `explain` asks what was judged")
+)]
+pub(crate) struct Verdict<'a> {
+    pub(crate) request: &'a Request<'a>,
+    pub(crate) peer: &'a Peer,
+    pub(crate) filter: &'a Arc<str>,
+    pub(crate) rules: &'a Rbac,
+    pub(crate) shadow: bool,
+    pub(crate) matched: Option<&'a Arc<str>>,
+    pub(crate) allowed: bool,
+}
+
 impl RbacFilter {
-    /// Each set, and whether it is the shadow one. That comes first, so that a denial skips neither.
-    pub(crate) fn rule_sets(&self) -> impl Iterator<Item = (&Rbac, bool)> {
-        let shadow = self.shadow_rules.as_deref().map(|rules| (rules, true));
-        shadow
-            .into_iter()
-            .chain(self.rules.as_deref().map(|rules| (rules, false)))
+    pub(in crate::policy) fn decide(
+        &self,
+        name: &Arc<str>,
+        request: &Request<'_>,
+        caller: &Caller,
+        observer: &mut impl Observer,
+    ) -> Decision {
+        let mut allows = |rules: &Rbac, shadow| {
+            let matched = rules.first_match(request, caller);
+            let allowed = matched.is_some() == rules.allows_on_match;
+            observer.verdict(Verdict {
+                request,
+                peer: &caller.peer,
+                filter: name,
+                rules,
+                shadow,
+                matched,
+                allowed,
+            });
+            allowed
+        };
+        // First, so that they are counted for a request that is then denied.
+        if let Some(shadow_rules) = &self.shadow_rules {
+            allows(shadow_rules, true);
+        }
+        match &self.rules {
+            Some(rules) if !allows(rules, false) => Decision::Reject(Rejection::Denied),
+            _ => Decision::Allow,
+        }
+    }
+
+    /// Those of the shadow rules, and then those that are enforced.
+    pub(crate) fn policies(&self) -> impl Iterator<Item = &RbacPolicy> {
+        let sets = self.shadow_rules.iter().chain(&self.rules);
+        sets.flat_map(|rules| &rules.policies)
     }
 }
 
@@ -83,7 +134,7 @@ impl Rbac {
     }
 
     /// The name of the first policy that matches.
-    pub(super) fn first_match(&self, request: &Request<'_>, caller: &Caller) -> Option<&Arc<str>> {
+    fn first_match(&self, request: &Request<'_>, caller: &Caller) -> Option<&Arc<str>> {
         let holds = |rule: &Rule| rule.holds(&caller.peer, Some(request)) == Some(true);
         let matches = |index: usize, principals_hold: bool| {
             let policy = &self.policies[index];
@@ -110,7 +161,7 @@ impl Rbac {
 #[derive(Debug)]
 pub(crate) struct Caller {
     pub(crate) peer: Peer,
-    pub(super) element: ElementCache,
+    pub(in crate::policy) element: ElementCache,
     memos: ArcSwapOption<Vec<(u64, Arc<Memo>)>>,
 }
 

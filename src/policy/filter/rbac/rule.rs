@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use ipnet::IpNet;
 
-use super::index::Need;
-use super::{HeaderMatcher, Request};
 use crate::matcher::StringMatcher;
 use crate::peer::Peer;
+use crate::policy::index::Need;
+use crate::policy::{HeaderMatcher, Request};
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Rule {
@@ -48,7 +48,8 @@ impl Rule {
                         .any(|name| matcher.matches(name.as_bytes()))
                 })
             }),
-            Self::Metadata(constant) => *constant,
+            // Metadata belongs to a request, so it must never be remembered for the connection.
+            Self::Metadata(constant) => request.map(|_| *constant)?,
         })
     }
 

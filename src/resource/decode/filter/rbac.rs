@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::matcher::ip_range;
-use super::{Decoder, Locate, Result, each, invalid, reject_if_set};
 use crate::limits::{Budget, Limit};
 use crate::matcher::uri_template;
 use crate::policy::{Audit, Rbac, RbacFilter, RbacPolicy, Rule};
+use crate::resource::decode::matcher::ip_range;
+use crate::resource::decode::{Decoder, Locate, Result, each, invalid, reject_if_set};
 use crate::resource::pb;
 use crate::resource::pb::rbac::permission::Rule as Permission;
 use crate::resource::pb::rbac::principal::Identifier as Principal;
@@ -18,7 +18,10 @@ const STDOUT_AUDIT_LOG: &str = "envoy.extensions.rbac.audit_loggers.stream.v3.St
 const URI_TEMPLATE: &str = "envoy.extensions.path.match.uri_template.v3.UriTemplateMatchConfig";
 
 impl Decoder<'_> {
-    pub(super) fn rbac_filter(&mut self, config: pb::rbac_filter::Rbac) -> Result<RbacFilter> {
+    pub(in crate::resource::decode) fn rbac_filter(
+        &mut self,
+        config: pb::rbac_filter::Rbac,
+    ) -> Result<RbacFilter> {
         reject_if_set(&[("matcher", config.matcher.is_some())])?;
         let shadow_rules = config
             .shadow_rules

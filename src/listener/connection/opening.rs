@@ -1,0 +1,159 @@
+//! From an admitted socket to a [`Connection`]: inspection and the TLS handshake, under one deadline.
+
+use std::io;
+
+use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout_at};
+use tokio_rustls::TlsAcceptor;
+use tonic::transport::server::Connected;
+
+use super::admission::{Choice, Unmatched};
+use super::info::Secured;
+use super::places::Place;
+use super::read_ahead::Socket;
+use super::{Connection, Io, inspect};
+use crate::listener::open::{Inspected, Phase, Tracked};
+use crate::resource::Inspection;
+use crate::tls::{self, Transport};
+use crate::util::retry;
+
+/// A connection that has not been refused so far. Nothing has been read from it.
+pub(crate) struct Admitted {
+    socket: Socket,
+    choice: Choice,
+    handshake: Handshake,
+}
+
+/// A connection's place among those that are still opening, and the time that it has for that.
+pub(crate) struct Handshake {
+    deadline: Instant,
+    _place: Place,
+}
+
+impl Handshake {
+    pub(super) fn new(deadline: Instant, place: Place) -> Self {
+        Self {
+            deadline,
+            _place: place,
+        }
+    }
+
+    pub(crate) fn deadline(&self) -> Instant {
+        self.deadline
+    }
+}
+
+impl Admitted {
+    pub(super) fn new(stream: TcpStream, choice: Choice, handshake: Handshake) -> Self {
+        Self {
+            socket: Socket::new(stream),
+            choice,
+            handshake,
+        }
+    }
+
+    /// Whether [`establish`](Self::establish) has to wait for the peer.
+    pub(in crate::listener) fn needs_handshake(&self) -> bool {
+        !matches!(self.choice, Choice::Made(_, Transport::Plaintext))
+    }
+
+    /// `None` if the connection was closed, which has been counted and logged.
+    /// The owner may keep the handshake open for the first bytes of its own protocol.
+    pub(crate) async fn establish(self) -> Option<(Connection, Handshake)> {
+        let Self {
+            mut socket,
+            mut choice,
+            handshake,
+        } = self;
+        let deadline = handshake.deadline;
+        // The slow paths are boxed, or every connection would allocate room for them.
+        let (registration, transport) = loop {
+            match choice {
+                Choice::Made(registration, transport) => break (registration, transport),
+                Choice::NeedsInspection(unmatched, inspection) => {
+                    choice =
+                        Box::pin(inspect(&mut socket, unmatched, inspection, deadline)).await?;
+                }
+            }
+        };
+        let (io, secured) = match transport {
+            Transport::Plaintext => (Io::Plain(socket), None),
+            transport => {
+                Box::pin(secure(socket, transport, &registration.tracked, deadline)).await?
+            }
+        };
+        Some((Connection::new(io, secured, registration), handshake))
+    }
+}
+
+async fn inspect(
+    socket: &mut Socket,
+    unmatched: Unmatched,
+    inspection: Inspection,
+    deadline: Instant,
+) -> Option<Choice> {
+    let report = &unmatched.open.report;
+    let own_deadline = retry::after(Instant::now(), inspection.timeout);
+    let found = tokio::select! {
+        found = timeout_at(deadline.min(own_deadline), inspect::first_bytes(socket)) => found,
+        _ = report.status.closed() => return None,
+    };
+    let found = match found {
+        Ok(found) => found,
+        // Only the Listener's own timeout lets a silent client pass for plaintext.
+        Err(_) if inspection.continue_on_timeout && own_deadline < deadline => {
+            Ok(Inspected::Plaintext)
+        }
+        Err(_) => Err(timed_out("the first bytes")),
+    };
+    match found {
+        Ok(inspected) => unmatched.choose_chain(&inspected),
+        Err(error) => {
+            report.handshake_failed(unmatched.addresses.remote, None, &error);
+            None
+        }
+    }
+}
+
+async fn secure(
+    socket: Socket,
+    transport: Transport,
+    tracked: &Tracked,
+    deadline: Instant,
+) -> Option<(Io, Option<Secured>)> {
+    // Kept up to date, so that a timeout can say whose fault it is.
+    let mut awaited = "the certificate provider, which has no certificate or no roots yet";
+    let handshake = async {
+        let server = match transport {
+            Transport::Plaintext => return Ok((Io::Plain(socket), None)),
+            Transport::Own(server) => server,
+            Transport::Xds(tls) => tls.server_config().await.map_err(io::Error::other)?,
+        };
+        awaited = "the peer's TLS handshake";
+        let acceptor = TlsAcceptor::from(server.config.clone());
+        let stream = acceptor.accept(socket).await.map_err(tls::explained)?;
+        let info = Box::new(stream.connect_info());
+        let presented = info.peer_certs().unwrap_or_default();
+        let principal = tls::principal_of(presented, &server).map_err(io::Error::other)?;
+        Ok((Io::Tls(Box::new(stream)), Some(Secured { principal, info })))
+    };
+    let finished = tokio::select! {
+        biased;
+        finished = timeout_at(deadline, handshake) => finished,
+        () = tracked.drain().reached(Phase::Refusing) => return None,
+    };
+    let error = match finished {
+        Ok(Ok(secured)) => return Some(secured),
+        Ok(Err(error)) => error,
+        Err(_) => timed_out(awaited),
+    };
+    tracked.handshake_failed(&error);
+    None
+}
+
+pub(crate) fn timed_out(awaited: &str) -> io::Error {
+    io::Error::new(
+        io::ErrorKind::TimedOut,
+        format!("timed out waiting for {awaited}"),
+    )
+}

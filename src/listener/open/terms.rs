@@ -1,0 +1,57 @@
+//! What the owner of a listener's connections has taken on.
+
+use crate::policy::Filter;
+use crate::resource::FilterChain;
+use crate::tls::{Credentials, Transport};
+
+/// A connection whose chain asks for more than this is closed, never served unprotected.
+#[derive(Clone)]
+pub(crate) struct Terms {
+    pub(crate) credentials: Credentials,
+    pub(crate) enforces: Enforces,
+    /// Whether it tells the peer of a drain, and closes the connection itself at the deadline.
+    pub(crate) runs_drains: bool,
+}
+
+/// Which of a chain's filters the owner runs. One that runs any also follows the routes.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Enforces {
+    NoFilters,
+    /// Only those that decide without waiting for anything.
+    ImmediateFilters,
+    AllFilters,
+}
+
+impl Terms {
+    /// For an owner that has promised nothing.
+    pub(in crate::listener) fn bare(credentials: Credentials) -> Self {
+        Self {
+            credentials,
+            enforces: Enforces::NoFilters,
+            runs_drains: false,
+        }
+    }
+
+    /// How to secure a connection on `chain`, or why it would go unprotected.
+    pub(in crate::listener) fn transport(
+        &self,
+        chain: &FilterChain,
+    ) -> Result<Transport, &'static str> {
+        for named in &chain.http.filters {
+            self.enforces.check(&named.filter)?;
+        }
+        self.credentials.transport(chain.tls.as_ref())
+    }
+}
+
+impl Enforces {
+    /// There is no `_` arm, so a new filter does not compile until each owner has an answer for it.
+    fn check(self, filter: &Filter) -> Result<(), &'static str> {
+        match (filter, self) {
+            (Filter::Rbac(_), Self::NoFilters) => {
+                Err("its chain has RBAC; use XdsServer or PolicyLayer::split")
+            }
+            (Filter::Rbac(_), Self::ImmediateFilters | Self::AllFilters) => Ok(()),
+        }
+    }
+}

@@ -13,6 +13,29 @@ use crate::watch::Watch;
 
 /// A source of Listener and route resources.
 ///
+/// ```
+/// use std::net::SocketAddr;
+/// use xds_listener::{Error, Listener, RouteConfiguration, Watch, WatchSender, XdsClient};
+///
+/// /// Gives every socket the same Listener.
+/// struct OneListener(WatchSender<Listener>);
+///
+/// impl XdsClient for OneListener {
+///     fn listener_name(&self, _bound: SocketAddr) -> Result<String, Error> {
+///         Ok("inbound".to_owned())
+///     }
+///
+///     fn watch_listener(&self, _name: &str) -> Watch<Listener> {
+///         self.0.subscribe()
+///     }
+///
+///     fn watch_routes(&self, _name: &str) -> Watch<RouteConfiguration> {
+///         // This watch stays pending, so the Listener must have its routes inline.
+///         WatchSender::new().subscribe()
+///     }
+/// }
+/// ```
+///
 /// [`AdsClient`](crate::AdsClient) is the usual one. To write another, check each resource with a
 /// [`Validator`](crate::Validator) and publish it through a [`WatchSender`](crate::WatchSender).
 /// The methods are called on the runtime's workers, so they must not block.

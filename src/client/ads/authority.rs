@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 
 use tokio::time::Instant;
 
-use super::cache::{Entry, FaultKind};
+use super::cache::{Cached, Entry, FaultKind};
 use super::link::Link;
 use super::notice::Notice;
-use super::response::{Outcome, Response};
+use super::response::{ResourceVerdict, Response};
 use crate::bootstrap::ServerConfig;
 use crate::error::{Error, ErrorKind};
 use crate::resource::Resource;
@@ -50,6 +50,16 @@ impl DataErrors {
 }
 
 impl Authority {
+    pub(super) fn new(links: Vec<usize>) -> Self {
+        Self {
+            links,
+            depth: 0,
+            watches: 0,
+            entries: BTreeMap::new(),
+        }
+    }
+
+    /// The link that it has fallen back to, and those above it.
     pub(super) fn in_use(&self) -> &[usize] {
         &self.links[..=self.depth]
     }
@@ -62,16 +72,14 @@ impl Authority {
         links[self.links[self.depth]].outage.as_ref()
     }
 
-    fn all_entries(&self) -> impl Iterator<Item = &Entry> {
-        self.entries.values().flat_map(BTreeMap::values)
-    }
-
     pub(super) fn publish(&self, links: &[Link]) {
-        self.all_entries()
-            .for_each(|entry| entry.publish(self.outage(links)));
+        for entry in self.all_entries() {
+            entry.publish(self.outage(links));
+        }
     }
 
-    /// A71: only while the control plane in use is down and something is still missing.
+    /// A71: only while the control plane in use is down and something is still missing. Says
+    /// whether it fell back.
     pub(super) fn fall_back(
         &mut self,
         links: &mut [Link],
@@ -81,38 +89,29 @@ impl Authority {
         let before = self.depth;
         while self.outage(links).is_some()
             && self.depth + 1 < self.links.len()
-            && self
-                .all_entries()
-                .any(|entry| entry.is_watched() && entry.is_requested())
+            && self.lacks_a_resource()
         {
             self.depth += 1;
             let link = &mut links[self.links[self.depth]];
             notices.push(Notice::FallingBack {
                 uri: link.config.uri.clone(),
             });
-            self.entries
-                .keys()
-                .for_each(|type_url| link.resubscribe(type_url, now));
+            self.resubscribe_all(link, now);
         }
         self.depth != before
     }
 
     /// `link` has answered, so those below it are let go.
     pub(super) fn return_to(&mut self, link: usize, links: &mut [Link], now: Instant) {
-        let position = self
-            .links
-            .iter()
-            .position(|&known| known == link)
-            .unwrap_or(self.depth);
+        let position = self.links.iter().position(|&known| known == link);
+        let position = position.unwrap_or(self.depth);
         for &below in &self.links[position + 1..=self.depth] {
-            self.entries
-                .keys()
-                .for_each(|type_url| links[below].resubscribe(type_url, now));
+            self.resubscribe_all(&mut links[below], now);
         }
         // The cache is about to hold this link's resources, whatever versions those above gave us.
-        self.links[..position]
-            .iter()
-            .for_each(|&above| links[above].versions.clear());
+        for &above in &self.links[..position] {
+            links[above].versions.clear();
+        }
         self.depth = position;
     }
 
@@ -122,80 +121,132 @@ impl Authority {
         rules: &DataErrors,
         notices: &mut Vec<Notice>,
     ) {
-        let (uri, version) = (&rules.uri, &response.version);
-        let is_complete = COMPLETE_TYPES.contains(&response.type_url.as_str());
-        for (name, entry) in self
-            .entries
-            .get_mut(&response.type_url)
-            .into_iter()
-            .flatten()
-        {
-            let fault = entry.fault.as_ref().map(|fault| fault.kind);
-            match response.outcomes.get(name) {
-                Some(Outcome::Valid(cached)) => {
-                    if fault == Some(FaultKind::DoesNotExist) && entry.cached.is_some() {
-                        notices.push(Notice::DeletedHasReturned { name: name.clone() });
-                    }
-                    (entry.cached, entry.fault) = (Some(cached.clone()), None);
-                    entry.rejected = None;
-                }
-                Some(Outcome::Invalid(error, rejected)) => {
+        let Some(entries) = self.entries.get_mut(&response.type_url) else {
+            return;
+        };
+        let mut update = CacheUpdate {
+            response,
+            is_complete: COMPLETE_TYPES.contains(&response.type_url.as_str()),
+            rules,
+            notices,
+        };
+        for (name, entry) in entries {
+            match response.verdicts.get(name) {
+                Some(ResourceVerdict::Valid(cached)) => update.accept(name, entry, cached),
+                Some(ResourceVerdict::Invalid { error, rejected }) => {
                     entry.rejected.clone_from(rejected);
-                    let error = error
-                        .about(format_args!("version {version:?} from {uri} is invalid"))
-                        .rejecting(version);
-                    entry.fail(FaultKind::Nacked, error, version, rules.evict_all);
+                    update.reject(entry, error);
                 }
-                Some(Outcome::Reported(code, message)) => {
-                    let kind = match code {
-                        tonic::Code::NotFound => ErrorKind::NotFound,
-                        tonic::Code::PermissionDenied => ErrorKind::PermissionDenied,
-                        _ => ErrorKind::Unavailable,
-                    };
-                    let error = Error::new(
-                        kind,
-                        format!("{uri} reports {code:?}: {message}; check its logs for this node"),
-                    );
-                    notices.push(Notice::ErrorReported {
-                        name: name.clone(),
-                        error: error.clone(),
-                    });
-                    let evict = kind != ErrorKind::Unavailable
-                        && if is_complete {
-                            rules.evict_deleted
-                        } else {
-                            rules.evict_all
-                        };
-                    entry.fail(FaultKind::ReceivedError, error, version, evict);
+                Some(ResourceVerdict::Reported { code, message }) => {
+                    update.report(name, entry, *code, message);
                 }
-                // A resource whose name cannot be read may be this one.
-                None if is_complete
-                    && response.nameless.is_empty()
-                    && entry.cached.is_some()
-                    && !matches!(
-                        fault,
-                        Some(FaultKind::DoesNotExist | FaultKind::ReceivedError)
-                    ) =>
-                {
-                    let cause =
-                        format!("{uri} deleted it; check what the control plane has for this node");
-                    if !rules.evict_deleted {
-                        notices.push(Notice::DeletionIgnored {
-                            uri: uri.clone(),
-                            name: name.clone(),
-                        });
-                    }
-                    entry.fail(
-                        FaultKind::DoesNotExist,
-                        Error::new(ErrorKind::NotFound, cause),
-                        version,
-                        rules.evict_deleted,
-                    );
-                }
+                None if update.absence_deletes(entry) => update.delete(name, entry),
                 None => continue,
             }
             // The link that answered is now the one in use, and has no outage.
             entry.publish(None);
         }
+    }
+
+    fn lacks_a_resource(&self) -> bool {
+        self.all_entries()
+            .any(|entry| entry.is_watched() && entry.is_requested())
+    }
+
+    fn resubscribe_all(&self, link: &mut Link, now: Instant) {
+        for type_url in self.entries.keys() {
+            link.resubscribe(type_url, now);
+        }
+    }
+
+    fn all_entries(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.values().flat_map(BTreeMap::values)
+    }
+}
+
+/// What one response does to each entry of its type (gRFC A88).
+struct CacheUpdate<'a> {
+    response: &'a Response,
+    /// Whether the type is one of [`COMPLETE_TYPES`].
+    is_complete: bool,
+    rules: &'a DataErrors,
+    notices: &'a mut Vec<Notice>,
+}
+
+impl CacheUpdate<'_> {
+    fn accept(&mut self, name: &str, entry: &mut Entry, cached: &Cached) {
+        if entry.fault_kind() == Some(FaultKind::DoesNotExist) && entry.cached.is_some() {
+            self.notices.push(Notice::DeletedHasReturned {
+                name: name.to_owned(),
+            });
+        }
+        entry.cached = Some(cached.clone());
+        entry.fault = None;
+        entry.rejected = None;
+    }
+
+    fn reject(&self, entry: &mut Entry, error: &Error) {
+        let uri = &self.rules.uri;
+        let version = &self.response.version;
+        let error = error
+            .about(format_args!("version {version:?} from {uri} is invalid"))
+            .rejecting(version);
+        entry.fail(FaultKind::Nacked, error, version, self.rules.evict_all);
+    }
+
+    fn report(&mut self, name: &str, entry: &mut Entry, code: tonic::Code, message: &str) {
+        let uri = &self.rules.uri;
+        let kind = match code {
+            tonic::Code::NotFound => ErrorKind::NotFound,
+            tonic::Code::PermissionDenied => ErrorKind::PermissionDenied,
+            _ => ErrorKind::Unavailable,
+        };
+        let cause = format!("{uri} reports {code:?}: {message}; check its logs for this node");
+        let error = Error::new(kind, cause);
+        self.notices.push(Notice::ErrorReported {
+            name: name.to_owned(),
+            error: error.clone(),
+        });
+        let evict = match kind {
+            // A88: only NOT_FOUND and PERMISSION_DENIED are data errors. The rest are transient.
+            ErrorKind::Unavailable => false,
+            _ if self.is_complete => self.rules.evict_deleted,
+            _ => self.rules.evict_all,
+        };
+        entry.fail(
+            FaultKind::ReceivedError,
+            error,
+            &self.response.version,
+            evict,
+        );
+    }
+
+    fn absence_deletes(&self, entry: &Entry) -> bool {
+        // A resource whose name cannot be read may be this one.
+        let lists_every_name = self.is_complete && self.response.nameless.is_empty();
+        let is_explained = matches!(
+            entry.fault_kind(),
+            Some(FaultKind::DoesNotExist | FaultKind::ReceivedError)
+        );
+        lists_every_name && entry.cached.is_some() && !is_explained
+    }
+
+    fn delete(&mut self, name: &str, entry: &mut Entry) {
+        let uri = &self.rules.uri;
+        let evict = self.rules.evict_deleted;
+        if !evict {
+            self.notices.push(Notice::DeletionIgnored {
+                uri: uri.clone(),
+                name: name.to_owned(),
+            });
+        }
+        let cause = format!("{uri} deleted it; check what the control plane has for this node");
+        let error = Error::new(ErrorKind::NotFound, cause);
+        entry.fail(
+            FaultKind::DoesNotExist,
+            error,
+            &self.response.version,
+            evict,
+        );
     }
 }

@@ -9,6 +9,11 @@ use crate::watch::WatchState;
 /// Passes a resource's state on to one watch.
 pub(super) type Sink = Box<dyn Fn(WatchState<&Cached>) + Send>;
 
+pub(super) struct Watcher {
+    pub(super) id: u64,
+    pub(super) sink: Sink,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Value {
     Listener(Listener),
@@ -66,13 +71,17 @@ pub(super) struct Entry {
     pub(super) fault: Option<Fault>,
     /// An entry with none stays until the control plane has been told. A watch that starts before
     /// then needs the cached resource, because the control plane would not send it again.
-    pub(super) sinks: Vec<(u64, Sink)>,
+    pub(super) watchers: Vec<Watcher>,
 }
 
 impl Entry {
     /// Whether nothing at all has been heard about it.
     pub(super) fn is_requested(&self) -> bool {
         self.cached.is_none() && self.fault.is_none()
+    }
+
+    pub(super) fn fault_kind(&self) -> Option<FaultKind> {
+        self.fault.as_ref().map(|fault| fault.kind)
     }
 
     pub(super) fn known(&self, name: &str) -> Known {
@@ -84,7 +93,7 @@ impl Entry {
     }
 
     pub(super) fn is_watched(&self) -> bool {
-        !self.sinks.is_empty()
+        !self.watchers.is_empty()
     }
 
     pub(super) fn fail(&mut self, kind: FaultKind, error: Error, version: &str, evict: bool) {
@@ -107,9 +116,8 @@ impl Entry {
             outage.or(fault)
         } else {
             fault.or(outage)
-        }
-        .cloned();
-        match (&self.cached, error) {
+        };
+        match (&self.cached, error.cloned()) {
             (Some(resource), ambient_error) => WatchState::Ready {
                 resource,
                 ambient_error,
@@ -120,8 +128,8 @@ impl Entry {
     }
 
     pub(super) fn publish(&self, outage: Option<&Error>) {
-        self.sinks
-            .iter()
-            .for_each(|(_, sink)| sink(self.state(outage)));
+        for watcher in &self.watchers {
+            (watcher.sink)(self.state(outage));
+        }
     }
 }

@@ -9,6 +9,8 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::AdsClient;
 use super::cache::{Cached, Fault, FaultKind};
+use super::driver::ClientCore;
+use super::machine::WatchedResource;
 use crate::resource::pb;
 use crate::resource::pb::csds::client_config::GenericXdsConfig;
 use crate::resource::pb::csds::client_status_discovery_service_server::ClientStatusDiscoveryService;
@@ -33,11 +35,9 @@ impl ClientStatusDiscoveryService for Csds {
         requests: Request<Streaming<ClientStatusRequest>>,
     ) -> Result<Response<Self::StreamClientStatusStream>, Status> {
         let service = self.clone();
-        Ok(Response::new(Box::pin(
-            requests
-                .into_inner()
-                .map(move |request| service.answer(&request?)),
-        )))
+        let requests = requests.into_inner();
+        let answers = requests.map(move |request| service.answer(&request?));
+        Ok(Response::new(Box::pin(answers)))
     }
 }
 
@@ -46,45 +46,58 @@ impl Csds {
         if !request.node_matchers.is_empty() {
             return Err(Status::invalid_argument("node_matchers are not supported"));
         }
-        let config = self.0.iter().map(|AdsClient(client)| {
-            // Only handles are copied under the lock, not the resources' bytes.
-            let entries: Vec<_> = client.read(|machine| {
-                let copy = |(_, type_url, name, entry): (_, &str, &str, &super::cache::Entry)| {
-                    (
-                        type_url.to_owned(),
-                        name.to_owned(),
-                        entry.cached.clone(),
-                        entry.fault.clone(),
-                    )
-                };
-                machine.watched().map(copy).collect()
-            });
-            let configs =
-                entries
-                    .into_iter()
-                    .map(|(type_url, name, cached, fault)| GenericXdsConfig {
-                        type_url,
-                        name,
-                        xds_config: cached
-                            .as_ref()
-                            .filter(|_| !request.exclude_resource_contents)
-                            .map(|c| c.resource.to_any()),
-                        ..describe(cached, fault)
-                    });
-            ClientConfig {
-                node: Some(client.node.clone()),
-                generic_xds_configs: configs.collect(),
-                client_scope: "#server".into(),
-                ..Default::default()
-            }
-        });
-        Ok(ClientStatusResponse {
-            config: config.collect(),
-        })
+        let mut config = Vec::new();
+        for AdsClient(core) in &self.0 {
+            config.push(client_config(core, request));
+        }
+        Ok(ClientStatusResponse { config })
     }
 }
 
-fn describe(cached: Option<Cached>, fault: Option<Fault>) -> GenericXdsConfig {
+fn client_config(core: &ClientCore, request: &ClientStatusRequest) -> ClientConfig {
+    // Only handles are copied under the lock, not the resources' bytes.
+    let snapshots: Vec<ResourceSnapshot> =
+        core.read(|machine| machine.watched().map(ResourceSnapshot::of).collect());
+    let configs = snapshots
+        .into_iter()
+        .map(|snapshot| describe(snapshot, request));
+    ClientConfig {
+        node: Some(core.node.clone()),
+        generic_xds_configs: configs.collect(),
+        client_scope: "#server".into(),
+        ..Default::default()
+    }
+}
+
+struct ResourceSnapshot {
+    type_url: String,
+    name: String,
+    cached: Option<Cached>,
+    fault: Option<Fault>,
+}
+
+impl ResourceSnapshot {
+    fn of(resource: WatchedResource<'_>) -> Self {
+        Self {
+            type_url: resource.type_url.to_owned(),
+            name: resource.name.to_owned(),
+            cached: resource.entry.cached.clone(),
+            fault: resource.entry.fault.clone(),
+        }
+    }
+}
+
+fn describe(snapshot: ResourceSnapshot, request: &ClientStatusRequest) -> GenericXdsConfig {
+    let ResourceSnapshot {
+        type_url,
+        name,
+        cached,
+        fault,
+    } = snapshot;
+    let xds_config = match &cached {
+        Some(cached) if !request.exclude_resource_contents => Some(cached.resource.to_any()),
+        _ => None,
+    };
     let status = match fault.as_ref().map(|fault| fault.kind) {
         None if cached.is_some() => ClientResourceStatus::Acked,
         None => ClientResourceStatus::Requested,
@@ -94,6 +107,9 @@ fn describe(cached: Option<Cached>, fault: Option<Fault>) -> GenericXdsConfig {
         Some(FaultKind::Timeout) => ClientResourceStatus::Timeout,
     };
     GenericXdsConfig {
+        type_url,
+        name,
+        xds_config,
         client_status: status.into(),
         last_updated: cached.as_ref().map(|cached| timestamp(cached.received)),
         version_info: cached.map(|cached| cached.version).unwrap_or_default(),

@@ -31,18 +31,9 @@ pub(super) struct Proxies(Matcher);
 impl Proxies {
     pub(super) fn from_env() -> Self {
         let proxy = variable(["HTTPS_PROXY", "https_proxy"]);
-        let for_any_host = Matcher::builder()
-            .https(&proxy)
-            .build()
-            .intercept(&Uri::from_static("https://host"));
-        let is_usable = for_any_host.is_some_and(|proxy| proxy.uri().scheme_str() == Some("http"));
-        if is_usable {
-            return Self(
-                Matcher::builder()
-                    .https(proxy)
-                    .no(variable(["NO_PROXY", "no_proxy"]))
-                    .build(),
-            );
+        if is_http_proxy(&proxy) {
+            let exceptions = variable(["NO_PROXY", "no_proxy"]);
+            return Self(Matcher::builder().https(proxy).no(exceptions).build());
         }
         if !proxy.is_empty() {
             // The value is left out, since it may hold a password.
@@ -57,11 +48,19 @@ impl Proxies {
         if host.is_loopback() {
             return None;
         }
-        self.0
-            .intercept(&format!("https://{}", host.authority).parse().ok()?)
+        let uri: Uri = format!("https://{}", host.authority).parse().ok()?;
+        self.0.intercept(&uri)
     }
 }
 
+/// A matcher shows how it read the URL only by intercepting something.
+fn is_http_proxy(url: &str) -> bool {
+    let matcher = Matcher::builder().https(url.to_owned()).build();
+    let for_any_host = matcher.intercept(&Uri::from_static("https://host"));
+    for_any_host.is_some_and(|proxy| proxy.uri().scheme_str() == Some("http"))
+}
+
+/// The first of these environment variables that is set and not empty.
 fn variable(names: [&str; 2]) -> String {
     let mut values = names
         .into_iter()
@@ -88,11 +87,19 @@ pub(super) async fn routes(target: &Target, proxies: &Proxies) -> io::Result<Vec
 }
 
 impl Route {
-    /// The name that the server's certificate must have, and the authority of requests.
-    pub(super) fn names(&self) -> (&str, Authority) {
+    /// The name that the server's certificate must have.
+    pub(super) fn server_name(&self) -> &str {
         match self {
-            Self::Direct(host, _) | Self::Proxied(host, _) => (&host.name, host.authority.clone()),
-            Self::Unix(_) => ("localhost", Authority::from_static("localhost")),
+            Self::Direct(host, _) | Self::Proxied(host, _) => &host.name,
+            Self::Unix(_) => "localhost",
+        }
+    }
+
+    /// The authority of requests.
+    pub(super) fn authority(&self) -> Authority {
+        match self {
+            Self::Direct(host, _) | Self::Proxied(host, _) => host.authority.clone(),
+            Self::Unix(_) => Authority::from_static("localhost"),
         }
     }
 
@@ -106,7 +113,8 @@ impl Route {
     pub(super) async fn connect(&self) -> Result<Box<dyn Io>, BoxError> {
         match self {
             Self::Direct(_, address) => {
-                Ok(Box::new(without_delay(TcpStream::connect(address).await?)?))
+                let stream = TcpStream::connect(address).await?;
+                Ok(Box::new(without_delay(stream)?))
             }
             Self::Proxied(host, proxy) => tunnel(host, proxy).await,
             Self::Unix(path) => Ok(Box::new(UnixStream::connect(path).await?)),
@@ -114,17 +122,10 @@ impl Route {
     }
 }
 
-fn without_delay(stream: TcpStream) -> io::Result<TcpStream> {
-    stream.set_nodelay(true)?;
-    Ok(stream)
-}
-
 async fn tunnel(host: &Host, proxy: &Intercept) -> Result<Box<dyn Io>, BoxError> {
-    let proxy_name = proxy
-        .uri()
-        .host()
-        .unwrap_or_default()
-        .trim_matches(['[', ']']);
+    // A URI has brackets around an IPv6 address, and the resolver takes none.
+    let proxy_host = proxy.uri().host().unwrap_or_default();
+    let proxy_name = proxy_host.trim_matches(['[', ']']);
     let proxy_port = proxy.uri().port_u16().unwrap_or(80);
     let stream = without_delay(TcpStream::connect((proxy_name, proxy_port)).await?)?;
     let (mut sender, connection) =
@@ -147,4 +148,9 @@ async fn tunnel(host: &Host, proxy: &Intercept) -> Result<Box<dyn Io>, BoxError>
     let driven = async { Ok(connection.with_upgrades().await?) };
     let (upgraded, ()) = tokio::try_join!(exchange, driven)?;
     Ok(Box::new(TokioIo::new(upgraded)))
+}
+
+fn without_delay(stream: TcpStream) -> io::Result<TcpStream> {
+    stream.set_nodelay(true)?;
+    Ok(stream)
 }

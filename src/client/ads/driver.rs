@@ -5,6 +5,7 @@
 
 use std::cell::OnceCell;
 use std::convert::Infallible;
+use std::pin::Pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -18,7 +19,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use super::AdsClientBuilder;
 use super::cache::Sink;
 use super::link::Ending;
-use super::machine::{Machine, Session, WatchId};
+use super::machine::{Machine, NextRequest, Session, WatchId};
 use super::response::Response;
 use super::stream::Channel;
 use super::transport::Transport;
@@ -30,13 +31,15 @@ use crate::resource::{Validator, pb};
 use crate::util::retry;
 use crate::util::throttle::Throttle;
 
-pub(super) struct Shared {
+/// What the clones of one client, its watches and its tasks all hold.
+pub(super) struct ClientCore {
     pub(super) options: AdsClientBuilder,
     pub(super) node: pb::core::Node,
     validator: Validator,
     /// One for each of the machine's links.
     transports: Vec<Transport>,
     state: Mutex<State>,
+    /// Wakes the tasks to ask the machine again for requests and timers.
     changed: Notify,
     log: Throttle,
     runtime: Handle,
@@ -46,22 +49,32 @@ pub(super) struct Shared {
 
 struct State {
     machine: Machine,
-    tasks: Vec<Option<(Session, AbortHandle)>>,
+    /// One for each of the machine's links, `None` while it is not needed.
+    tasks: Vec<Option<Task>>,
     /// How many callers are in the middle of subscribing to a list of names.
     subscribers: usize,
 }
 
+#[derive(Clone)]
+struct Task {
+    session: Session,
+    handle: AbortHandle,
+}
+
 /// Cancels a watch when dropped.
-pub(super) struct Subscription(Arc<Shared>, WatchId);
+pub(super) struct Subscription {
+    core: Arc<ClientCore>,
+    watch: WatchId,
+}
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        self.0
-            .update(|machine, now| machine.handle_unwatch(&self.1, now));
+        self.core
+            .update(|machine, now| machine.handle_unwatch(&self.watch, now));
     }
 }
 
-impl Shared {
+impl ClientCore {
     pub(super) fn new(options: AdsClientBuilder) -> Result<Self, Error> {
         let validator = options
             .validator
@@ -69,11 +82,10 @@ impl Shared {
             .bootstrap(&options.bootstrap)
             .build();
         let machine = Machine::new(&options.bootstrap, options.keep_deleted);
-        let transports = machine
-            .links
-            .iter()
-            .map(|link| Transport::new(&link.config, &validator, &options));
-        let transports: Vec<_> = transports.collect::<Result<_, _>>()?;
+        let mut transports = Vec::new();
+        for link in &machine.links {
+            transports.push(Transport::new(&link.config, &validator, &options)?);
+        }
         let (runtime, _running) = start_runtime().map_err(|e| {
             Error::new(
                 ErrorKind::Socket,
@@ -105,7 +117,10 @@ impl Shared {
         sink: Sink,
     ) -> Result<Subscription, Error> {
         let watch = self.update(|machine, now| machine.handle_watch(type_url, name, sink, now))?;
-        Ok(Subscription(self.clone(), watch))
+        Ok(Subscription {
+            core: self.clone(),
+            watch,
+        })
     }
 
     /// Sends no request until `subscribe` has returned. Each request lists every name, so one for
@@ -125,28 +140,15 @@ impl Shared {
     /// Feeds the machine an event, then starts and stops tasks to match the sessions it wants.
     fn update<T>(self: &Arc<Self>, event: impl FnOnce(&mut Machine, Instant) -> T) -> T {
         let mut state = self.state.lock();
-        let State {
-            machine,
-            tasks,
-            subscribers,
-        } = &mut *state;
-        // The caller may be in a runtime whose clock is paused.
-        let result = event(machine, std::time::Instant::now().into());
-        for (wanted, task) in machine.sessions().zip(tasks) {
-            if let Some((_, stale)) = task.take_if(|(running, _)| Some(*running) != wanted) {
-                stale.abort();
-            }
-            if let (Some(session), None) = (wanted, &task) {
-                *task = Some((
-                    session,
-                    self.runtime.spawn(self.clone().run(session)).abort_handle(),
-                ));
-            }
-        }
-        if *subscribers == 0 {
+        // Not tokio's clock: the caller may be in a runtime where that is paused.
+        let now = Instant::from_std(std::time::Instant::now());
+        let result = event(&mut state.machine, now);
+        self.update_tasks(&mut state);
+        if state.subscribers == 0 {
             self.changed.notify_waiters();
         }
-        let notices = std::mem::take(&mut machine.notices);
+        let notices = std::mem::take(&mut state.machine.notices);
+        // A log subscriber may block, or call the client.
         drop(state);
         for notice in notices {
             notice.log(&self.log);
@@ -154,11 +156,22 @@ impl Shared {
         result
     }
 
+    fn update_tasks(self: &Arc<Self>, state: &mut State) {
+        for (wanted, task) in state.machine.sessions().zip(&mut state.tasks) {
+            if let Some(stale) = task.take_if(|running| Some(running.session) != wanted) {
+                stale.handle.abort();
+            }
+            if let Some(session) = wanted
+                && task.is_none()
+            {
+                let handle = self.runtime.spawn(self.clone().run(session)).abort_handle();
+                *task = Some(Task { session, handle });
+            }
+        }
+    }
+
     // Boxed because it is recursive: `update` spawns it, and it calls `update`.
-    fn run(
-        self: Arc<Self>,
-        session: Session,
-    ) -> std::pin::Pin<Box<dyn Future<Output = ()> + Send>> {
+    fn run(self: Arc<Self>, session: Session) -> Pin<Box<dyn Future<Output = ()> + Send>> {
         Box::pin(async move {
             // An address that connects and then serves nothing must not be the first choice for ever.
             let mut skipped_addresses = 0;
@@ -200,29 +213,38 @@ impl Shared {
 
     async fn send(&self, session: Session, requests: mpsc::Sender<DiscoveryRequest>) -> Infallible {
         while let Ok(room) = requests.reserve().await {
+            // Made before the machine is asked, so that a change in between is not missed.
             let changed = self.changed.notified();
-            let polled = match &mut *self.state.lock() {
-                State {
-                    machine,
-                    subscribers: 0,
-                    ..
-                } => machine.poll_request(session, Instant::now()),
-                _ => Err(None),
-            };
-            match polled {
-                Ok(request) => {
+            let due = match self.poll_request(session) {
+                NextRequest::Send(request) => {
                     // java-control-plane looks for the node in every request.
                     room.send(DiscoveryRequest {
                         node: Some(self.node.clone()),
                         ..request
                     });
+                    // The request may have started timers.
                     self.changed.notify_waiters();
+                    continue;
                 }
-                Err(due) => tokio::select! { () = changed => {}, () = retry::until(due) => {} },
+                NextRequest::DueAt(due) => Some(due),
+                NextRequest::Idle => None,
+            };
+            tokio::select! {
+                () = changed => {}
+                () = retry::until(due) => {}
             }
         }
         // The receiving side reports why the stream ended.
         std::future::pending().await
+    }
+
+    fn poll_request(&self, session: Session) -> NextRequest {
+        let mut state = self.state.lock();
+        // `in_one_request` wakes the sender once it has subscribed to every name.
+        if state.subscribers > 0 {
+            return NextRequest::Idle;
+        }
+        state.machine.poll_request(session, Instant::now())
     }
 
     async fn receive(
@@ -231,15 +253,12 @@ impl Shared {
         channel: Channel,
         outgoing: mpsc::Receiver<DiscoveryRequest>,
     ) -> Result<Infallible, Ending> {
-        let mut responses = channel
-            .open(
-                ReceiverStream::new(outgoing),
-                self.validator.budget(Limit::MessageBytes),
-            )
-            .await?;
+        let size = self.validator.budget(Limit::MessageBytes);
+        let mut responses = channel.open(ReceiverStream::new(outgoing), size).await?;
         loop {
-            let (bytes, shared) = (responses.next().await?, self.clone());
-            let validating = tokio::task::spawn_blocking(move || shared.validate(session, &bytes));
+            let bytes = responses.next().await?;
+            let core = self.clone();
+            let validating = tokio::task::spawn_blocking(move || core.validate(session, &bytes));
             let response = validating
                 .await
                 .map_err(|panic| Ending::Refused(panic.to_string()))?;
@@ -276,43 +295,52 @@ impl Shared {
                 .lock()
                 .machine
                 .handle_timers(session, Instant::now());
-            tokio::select! { () = changed => {}, () = retry::until(next) => {} }
+            tokio::select! {
+                () = changed => {}
+                () = retry::until(next) => {}
+            }
         }
     }
 }
 
+/// The thread runs until the sender is dropped.
 fn start_runtime() -> std::io::Result<(Handle, oneshot::Sender<()>)> {
-    let ((running, stopped), (started, handle)) = (oneshot::channel(), std::sync::mpsc::channel());
+    let (running, stopped) = oneshot::channel();
+    let (report_start, started) = std::sync::mpsc::channel();
     crate::util::thread::spawn("xds-client", move || {
-        match tokio::runtime::Builder::new_current_thread()
+        let built = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .thread_name("xds-client")
-            .build()
-        {
+            .build();
+        match built {
             Ok(runtime) => {
-                let _ = started.send(Ok(runtime.handle().clone()));
+                let _ = report_start.send(Ok(runtime.handle().clone()));
                 let _ = runtime.block_on(stopped);
             }
-            Err(error) => _ = started.send(Err(error)),
+            Err(error) => {
+                let _ = report_start.send(Err(error));
+            }
         }
     })?;
-    Ok((handle.recv().map_err(std::io::Error::other)??, running))
+    let handle = started.recv().map_err(std::io::Error::other)??;
+    Ok((handle, running))
 }
 
 fn encode_node(node: &Node) -> pb::core::Node {
     let version =
         pb::core::node::UserAgentVersionType::UserAgentVersion(env!("CARGO_PKG_VERSION").into());
+    let locality = node
+        .locality
+        .clone()
+        .map(|[region, zone, sub_zone]| pb::core::Locality {
+            region,
+            zone,
+            sub_zone,
+        });
     pb::core::Node {
         id: node.id.clone(),
         cluster: node.cluster.clone(),
-        locality: node
-            .locality
-            .clone()
-            .map(|[region, zone, sub_zone]| pb::core::Locality {
-                region,
-                zone,
-                sub_zone,
-            }),
+        locality,
         metadata: node.metadata.as_ref().map(pb::struct_from_json),
         user_agent_name: env!("CARGO_PKG_NAME").into(),
         user_agent_version_type: Some(version),

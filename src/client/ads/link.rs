@@ -48,8 +48,15 @@ pub(super) struct Link {
 pub(super) struct Counts {
     pub(super) connected: bool,
     pub(super) failures: u64,
-    /// Valid and invalid resources, by type URL.
-    pub(super) updates: BTreeMap<String, (u64, u64)>,
+    /// By type URL.
+    pub(super) updates: BTreeMap<String, UpdateCounts>,
+}
+
+/// How many resources of one type have arrived.
+#[derive(Default)]
+pub(super) struct UpdateCounts {
+    pub(super) valid: u64,
+    pub(super) invalid: u64,
 }
 
 /// Why a stream is over, or never began.
@@ -65,6 +72,12 @@ pub(super) struct Stream {
     opened: Instant,
     answered: bool,
     pub(super) types: BTreeMap<String, Subscription>,
+}
+
+/// A resource that was asked for, and did not come in time.
+pub(super) struct Overdue {
+    pub(super) type_url: String,
+    pub(super) name: String,
 }
 
 /// One resource type on one stream.
@@ -133,7 +146,8 @@ impl Link {
                 .entry(type_url.into())
                 .or_insert_with(Subscription::new);
             subscription.has_new_names = true;
-            subscription.send_by(subscription.rests_until.unwrap_or(now).max(now));
+            let rested = subscription.rests_until.unwrap_or(now);
+            subscription.send_by(rested.max(now));
         }
     }
 
@@ -160,7 +174,8 @@ impl Link {
         if age >= SETTLED_REFUSAL {
             self.refusals.reset();
         }
-        if stream.is_some_and(|stream| stream.answered) && !matches!(ending, Ending::Refused(_)) {
+        let was_answered = stream.is_some_and(|stream| stream.answered);
+        if was_answered && !matches!(ending, Ending::Refused(_)) {
             self.short_streams = self.short_streams.saturating_add(1);
             if age >= SETTLED_STREAM {
                 self.short_streams = 0;
@@ -169,24 +184,70 @@ impl Link {
             return self.reopen.next_delay();
         }
         self.short_streams = 0;
-        let advice = "check server_uri and the credentials in the bootstrap, and that the control plane is running";
-        let error = match ending {
-            Ending::Lost(cause) => format!("no stream to {}: {cause}; {advice}", self.config.uri),
-            Ending::Unwelcome(cause) => {
-                let advice = "check the node's id and metadata in the bootstrap, and that its credentials belong to that node";
-                format!("{} refused this node: {cause}; {advice}", self.config.uri)
-            }
-            Ending::Refused(cause) => {
-                format!("gave up on the stream to {}: {cause}", self.config.uri)
-            }
-        };
-        let error = Error::new(ErrorKind::Unavailable, error);
-        self.counts.failures += u64::from(self.outage.replace(error).is_none());
+        if self.outage.is_none() {
+            self.counts.failures += 1;
+        }
+        self.outage = Some(ending.to_outage(&self.config.uri));
         self.counts.connected = false;
         match ending {
             Ending::Lost(_) | Ending::Unwelcome(_) => self.reconnect.next_delay(),
             Ending::Refused(_) => self.refusals.next_delay(),
         }
+    }
+}
+
+impl Ending {
+    pub(super) fn cause(&self) -> &str {
+        match self {
+            Self::Lost(cause) | Self::Unwelcome(cause) | Self::Refused(cause) => cause,
+        }
+    }
+
+    fn to_outage(&self, uri: &str) -> Error {
+        let message = match self {
+            Self::Lost(cause) => {
+                let advice = "check server_uri and the credentials in the bootstrap, and that the control plane is running";
+                format!("no stream to {uri}: {cause}; {advice}")
+            }
+            Self::Unwelcome(cause) => {
+                let advice = "check the node's id and metadata in the bootstrap, and that its credentials belong to that node";
+                format!("{uri} refused this node: {cause}; {advice}")
+            }
+            Self::Refused(cause) => format!("gave up on the stream to {uri}: {cause}"),
+        };
+        Error::new(ErrorKind::Unavailable, message)
+    }
+}
+
+impl Stream {
+    /// Stops the timers that have run out, and gives their resources.
+    pub(super) fn take_overdue(&mut self, now: Instant) -> Vec<Overdue> {
+        let mut overdue = Vec::new();
+        for (type_url, subscription) in &mut self.types {
+            // This runs after every event, so the timers are searched only when one is due.
+            if subscription.next_timer.is_none_or(|next| next > now) {
+                continue;
+            }
+            let timers = &mut subscription.timers;
+            for (name, _) in timers.extract_if(|_, deadline| *deadline <= now) {
+                overdue.push(Overdue {
+                    type_url: type_url.clone(),
+                    name,
+                });
+            }
+            subscription.next_timer = timers.values().copied().min();
+        }
+        overdue
+    }
+
+    pub(super) fn next_timer(&self) -> Option<Instant> {
+        let subscriptions = self.types.values();
+        subscriptions.filter_map(|each| each.next_timer).min()
+    }
+
+    pub(super) fn next_request_due(&self) -> Option<Instant> {
+        let subscriptions = self.types.values();
+        subscriptions.filter_map(|each| each.due).min()
     }
 }
 
@@ -220,13 +281,10 @@ impl Subscription {
             Duration::ZERO
         };
         self.send_by(now + pause);
-        (self.nonce, self.unsent_nack, self.last_nack) = (nonce, nack.clone(), nack);
+        self.nonce = nonce;
+        self.unsent_nack = nack.clone();
+        self.last_nack = nack;
         repeats
-    }
-
-    /// Never puts off a request that is due sooner.
-    fn send_by(&mut self, time: Instant) {
-        self.due = Some(self.due.map_or(time, |due| due.min(time)));
     }
 
     pub(super) fn request(
@@ -245,18 +303,23 @@ impl Subscription {
             Some(_) => {}
             None => self.has_new_names = false,
         }
-        let code = tonic::Code::InvalidArgument as i32;
+        let error_detail = self.unsent_nack.take().map(|message| pb::Status {
+            code: tonic::Code::InvalidArgument as i32,
+            message,
+            details: Vec::new(),
+        });
         pb::discovery::DiscoveryRequest {
             type_url: type_url.into(),
             resource_names: names,
             version_info: version,
             response_nonce: self.nonce.clone(),
-            error_detail: self.unsent_nack.take().map(|message| pb::Status {
-                code,
-                message,
-                details: Vec::new(),
-            }),
+            error_detail,
             ..Default::default()
         }
+    }
+
+    /// Never puts off a request that is due sooner.
+    fn send_by(&mut self, time: Instant) {
+        self.due = Some(self.due.map_or(time, |due| due.min(time)));
     }
 }

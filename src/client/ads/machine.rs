@@ -8,16 +8,14 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::authority::{Authority, DataErrors};
-use super::cache::{Entry, FaultKind, Known, Sink};
-use super::link::{Ending, Link};
+use super::cache::{Entry, FaultKind, Known, Sink, Watcher};
+use super::link::{Ending, Link, Overdue, Subscription};
 use super::notice::{GENERATOR_ADVICE, Notice};
-use super::response::{Outcome, Response};
+use super::response::{ResourceVerdict, Response};
 use crate::bootstrap::{Bootstrap, ServerConfig, authority_of, canonical_name, unescaped};
 use crate::error::{Error, ErrorKind};
-use crate::resource::pb;
-
-const DOES_NOT_EXIST_AFTER: Duration = Duration::from_secs(15);
-const TIMEOUT_AFTER: Duration = Duration::from_secs(30);
+use crate::resource::pb::discovery::DiscoveryRequest;
+use crate::util::text;
 
 const MISSING_ADVICE: &str = "check that it has a resource of this name for this node; \
     Istio has a Listener only if a Service selects the pod and targets the port";
@@ -27,6 +25,7 @@ pub(super) struct Machine {
     /// `None` is the authority of names that are not `xdstp:` ones.
     pub(super) authorities: BTreeMap<Option<String>, Authority>,
     keep_deleted: bool,
+    /// Numbers both watches and sessions.
     last_id: u64,
     /// To be taken out and logged after each event.
     pub(super) notices: Vec<Notice>,
@@ -46,39 +45,34 @@ pub(super) struct WatchId {
     id: u64,
 }
 
+/// What the sending side of a stream is to do. Any event may change the answer.
+#[expect(clippy::large_enum_variant, reason = "it is returned and never stored")]
+pub(super) enum NextRequest {
+    Send(DiscoveryRequest),
+    /// Ask again then.
+    DueAt(Instant),
+    /// Nothing is scheduled.
+    Idle,
+}
+
+pub(super) struct WatchedResource<'a> {
+    /// `None` for a name that is not an `xdstp:` one.
+    pub(super) authority: Option<&'a str>,
+    pub(super) type_url: &'a str,
+    pub(super) name: &'a str,
+    pub(super) entry: &'a Entry,
+}
+
 impl Machine {
     pub(super) fn new(bootstrap: &Bootstrap, keep_deleted: bool) -> Self {
-        let mut links: Vec<Link> = Vec::new();
-        let mut link_for = |config: &ServerConfig| {
-            links
-                .iter()
-                .position(|link| link.config == *config)
-                .unwrap_or_else(|| {
-                    links.push(Link::new(config.clone()));
-                    links.len() - 1
-                })
-        };
-        let named = bootstrap
-            .authorities
-            .iter()
-            .map(|(name, servers)| (Some(name.clone()), servers));
-        let authorities =
-            [(None, &bootstrap.servers)]
-                .into_iter()
-                .chain(named)
-                .map(|(name, servers)| {
-                    let links = servers.iter().map(&mut link_for).collect();
-                    (
-                        name,
-                        Authority {
-                            links,
-                            depth: 0,
-                            watches: 0,
-                            entries: BTreeMap::new(),
-                        },
-                    )
-                });
-        let authorities = authorities.collect();
+        let mut links = Vec::new();
+        let mut authorities = BTreeMap::new();
+        let indexes = find_or_add_links(&mut links, &bootstrap.servers);
+        authorities.insert(None, Authority::new(indexes));
+        for (name, servers) in &bootstrap.authorities {
+            let indexes = find_or_add_links(&mut links, servers);
+            authorities.insert(Some(name.clone()), Authority::new(indexes));
+        }
         Self {
             links,
             authorities,
@@ -95,7 +89,8 @@ impl Machine {
         sink: Sink,
         now: Instant,
     ) -> Result<WatchId, Error> {
-        let (name, key) = (canonical_name(name), authority_of(name));
+        let key = authority_of(name);
+        let name = canonical_name(name);
         let Some(authority) = self.authorities.get_mut(&key) else {
             let cause = format!(
                 "the bootstrap's authorities do not list {:?}",
@@ -104,34 +99,33 @@ impl Machine {
             return Err(Error::new(ErrorKind::Bootstrap, cause));
         };
         authority.watches += 1;
-        let entry = authority
-            .entries
-            .entry(type_url.into())
-            .or_default()
-            .entry(name.clone())
-            .or_default();
+        let entries = authority.entries.entry(type_url.into()).or_default();
+        let entry = entries.entry(name.clone()).or_default();
         let is_first = !entry.is_watched();
         self.last_id += 1;
-        entry.sinks.push((self.last_id, sink));
+        let id = self.last_id;
+        entry.watchers.push(Watcher { id, sink });
         if is_first {
-            authority
-                .in_use()
-                .iter()
-                .for_each(|&link| self.links[link].resubscribe(type_url, now));
+            for &link in authority.in_use() {
+                self.links[link].resubscribe(type_url, now);
+            }
         }
-        let watch = WatchId {
-            type_url: type_url.into(),
-            name,
-            id: self.last_id,
-        };
         // First, so that the watcher hears of no outage while there is a server to fall back to.
         if authority.fall_back(&mut self.links, &mut self.notices, now) {
             authority.publish(&self.links);
-        } else if let Some((_, sink)) = authority.entries[type_url][&watch.name].sinks.last() {
-            sink(authority.entries[type_url][&watch.name].state(authority.outage(&self.links)));
+        } else {
+            // Nothing has changed for the other watchers.
+            let entry = &authority.entries[type_url][&name];
+            if let Some(watcher) = entry.watchers.last() {
+                (watcher.sink)(entry.state(authority.outage(&self.links)));
+            }
         }
         self.update_sessions();
-        Ok(watch)
+        Ok(WatchId {
+            type_url: type_url.into(),
+            name,
+            id,
+        })
     }
 
     pub(super) fn handle_unwatch(&mut self, watch: &WatchId, now: Instant) {
@@ -144,15 +138,16 @@ impl Machine {
         let Some(entry) = entries.get_mut(&watch.name) else {
             return;
         };
-        entry.sinks.retain(|(id, _)| *id != watch.id);
+        entry.watchers.retain(|watcher| watcher.id != watch.id);
         if !entry.is_watched() {
             let in_use = &authority.links[..=authority.depth];
+            // With a stream open, the entry stays until a request leaves its name out.
             if in_use.iter().all(|&link| self.links[link].stream.is_none()) {
                 entries.remove(&watch.name);
             }
-            in_use
-                .iter()
-                .for_each(|&link| self.links[link].resubscribe(&watch.type_url, now));
+            for &link in in_use {
+                self.links[link].resubscribe(&watch.type_url, now);
+            }
         }
         authority.watches -= 1;
         self.update_sessions();
@@ -164,16 +159,16 @@ impl Machine {
             return;
         };
         link.open(now);
-        for (type_url, entries) in self
-            .authorities
-            .values()
-            .filter(|a| a.uses(session.link))
-            .flat_map(|a| &a.entries)
-        {
-            link.resubscribe(type_url, now);
-            // A control plane may stay silent if the version says that we have all there is.
-            if entries.values().all(|entry| entry.cached.is_none()) {
-                link.versions.remove(type_url);
+        for authority in self.authorities.values() {
+            if !authority.uses(session.link) {
+                continue;
+            }
+            for (type_url, entries) in &authority.entries {
+                link.resubscribe(type_url, now);
+                // A control plane may stay silent if the version says that we have all there is.
+                if entries.values().all(|entry| entry.cached.is_none()) {
+                    link.versions.remove(type_url);
+                }
             }
         }
     }
@@ -186,27 +181,15 @@ impl Machine {
         now: Instant,
     ) -> Option<Instant> {
         let link = live(&mut self.links, session)?;
-        let uri = link.config.uri.clone();
-        let (Ending::Lost(cause) | Ending::Unwelcome(cause) | Ending::Refused(cause)) = ending;
-        let (before, cause) = (link.outage.clone(), crate::util::text::one_line(cause));
+        let outage_before = link.outage.clone();
         let delay = link.close(ending, now);
-        let changed = link.outage != before;
-        let notice = match link.outage.clone() {
-            None if link.has_begun_to_flap() => Some(Notice::StreamsKeepEnding { uri, cause }),
-            None => Some(Notice::StreamEnded { uri, cause }),
-            Some(_) if !changed => None,
-            Some(error) if matches!(ending, Ending::Unwelcome(_)) => {
-                Some(Notice::NodeRefused(error))
-            }
-            Some(error) => Some(Notice::Unreachable(error)),
-        };
-        self.notices.extend(notice);
-        for authority in self
-            .authorities
-            .values_mut()
-            .filter(|authority| authority.uses(session.link))
-        {
-            if authority.fall_back(&mut self.links, &mut self.notices, now) || changed {
+        let is_new_outage = link.outage != outage_before;
+        if let Some(notice) = ending_notice(link, ending, is_new_outage) {
+            self.notices.push(notice);
+        }
+        for authority in authorities_using(&mut self.authorities, session.link) {
+            let fell_back = authority.fall_back(&mut self.links, &mut self.notices, now);
+            if fell_back || is_new_outage {
                 authority.publish(&self.links);
             }
         }
@@ -232,18 +215,15 @@ impl Machine {
             });
         }
         let was_asked_for = self.reply(session.link, &response, now);
-        for authority in self
-            .authorities
-            .values_mut()
-            .filter(|authority| authority.uses(session.link))
-        {
-            let outage_before = authority.outage(&self.links).is_some();
+        for authority in authorities_using(&mut self.authorities, session.link) {
+            let had_outage = authority.outage(&self.links).is_some();
             if was_asked_for {
                 authority.return_to(session.link, &mut self.links, now);
                 let rules = DataErrors::new(&self.links[session.link].config, self.keep_deleted);
                 authority.apply(&response, &rules, &mut self.notices);
             }
-            if recovered || outage_before {
+            // Watchers of resources that are not in the response were told of the outage too.
+            if recovered || had_outage {
                 authority.publish(&self.links);
             }
         }
@@ -253,178 +233,120 @@ impl Machine {
     /// Schedules the ACK or NACK. False for a type that this stream never asked for.
     fn reply(&mut self, link: usize, response: &Response, now: Instant) -> bool {
         let link = &mut self.links[link];
-        let subscription = link
-            .stream
-            .as_mut()
-            .and_then(|stream| stream.types.get_mut(&response.type_url));
-        let Some(subscription) = subscription.filter(|subscription| subscription.was_sent) else {
+        let Some(stream) = &mut link.stream else {
             return false;
         };
-        let (nack, version) = (response.nack(), &response.version);
+        let Some(subscription) = stream.types.get_mut(&response.type_url) else {
+            return false;
+        };
+        if !subscription.was_sent {
+            return false;
+        }
+        let nack = response.nack();
         let repeats = subscription.reply(response.nonce.clone(), nack.clone(), now);
         match nack {
             None => {
-                _ = link
-                    .versions
-                    .insert(response.type_url.clone(), version.clone())
+                let version = response.version.clone();
+                link.versions.insert(response.type_url.clone(), version);
             }
             Some(_) if repeats => {}
-            Some(reason) => {
-                let version = crate::util::text::one_line(version);
-                self.notices.push(Notice::Rejected {
-                    uri: link.config.uri.clone(),
-                    version,
-                    reason,
-                });
-            }
+            Some(reason) => self.notices.push(Notice::Rejected {
+                uri: link.config.uri.clone(),
+                version: text::one_line(&response.version),
+                reason,
+            }),
         }
-        let (valid, invalid) = link
-            .counts
-            .updates
-            .entry(response.type_url.clone())
-            .or_default();
-        *valid += response
-            .outcomes
-            .values()
-            .filter(|outcome| matches!(outcome, Outcome::Valid(_)))
-            .count() as u64;
-        *invalid += response
-            .outcomes
-            .values()
-            .filter(|outcome| matches!(outcome, Outcome::Invalid(..)))
-            .count() as u64;
-        *invalid += response.nameless.len() as u64;
+        count_updates(link, response);
         true
     }
 
     /// Gives up on the resources whose time is over, and says when the next one's is.
     pub(super) fn handle_timers(&mut self, session: Session, now: Instant) -> Option<Instant> {
         let link = live(&mut self.links, session)?;
-        let (uri, is_transient) = (
-            link.config.uri.clone(),
-            link.config.features.timer_is_transient,
-        );
+        let stream = link.stream.as_mut()?;
+        let overdue = stream.take_overdue(now);
+        let next = stream.next_timer();
+        for resource in &overdue {
+            self.give_up_on(resource, session.link);
+        }
+        next
+    }
+
+    fn give_up_on(&mut self, resource: &Overdue, link: usize) {
+        let Some(authority) = self.authorities.get_mut(&authority_of(&resource.name)) else {
+            return;
+        };
+        if !authority.uses(link) {
+            return;
+        }
+        let outage = authority.outage(&self.links);
+        let Some(entries) = authority.entries.get_mut(&resource.type_url) else {
+            return;
+        };
+        let Some(entry) = entries.get_mut(&resource.name) else {
+            return;
+        };
+        // A response does not stop the timer; only the next request does.
+        if !entry.is_requested() {
+            return;
+        }
+
+        let link = &self.links[link];
+        let uri = &link.config.uri;
+        let ResourceTimer { wait, fault, kind } = ResourceTimer::of(&link.config);
         let advice = if link.takes_us_for_sidecar {
             GENERATOR_ADVICE
         } else {
             MISSING_ADVICE
         };
-        let (mut expired, mut next) = (Vec::new(), None::<Instant>);
-        for (type_url, subscription) in &mut link.stream.as_mut()?.types {
-            // This runs after every event, so the timers are searched only when one is due.
-            if subscription
-                .next_timer
-                .is_some_and(|deadline| deadline <= now)
-            {
-                let due = subscription
-                    .timers
-                    .extract_if(|_, deadline| *deadline <= now);
-                expired.extend(due.map(|(name, _)| (type_url.clone(), name)));
-                subscription.next_timer = subscription.timers.values().copied().min();
-            }
-            next = subscription.next_timer.into_iter().chain(next).min();
-        }
-        for (type_url, name) in expired {
-            let authority = self
-                .authorities
-                .get_mut(&authority_of(&name))
-                .filter(|a| a.uses(session.link));
-            let Some(authority) = authority else { continue };
-            let outage = authority.outage(&self.links);
-            let entry = authority
-                .entries
-                .get_mut(&type_url)
-                .and_then(|entries| entries.get_mut(&name));
-            let Some(entry) = entry.filter(|entry| entry.is_requested()) else {
-                continue;
-            };
-            let (fault, kind, wait) = match is_transient {
-                true => (FaultKind::Timeout, ErrorKind::Unavailable, TIMEOUT_AFTER),
-                false => (
-                    FaultKind::DoesNotExist,
-                    ErrorKind::NotFound,
-                    DOES_NOT_EXIST_AFTER,
-                ),
-            };
-            entry.fail(
-                fault,
-                Error::new(
-                    kind,
-                    format!("{uri} did not send it within {wait:?}; {advice}"),
-                ),
-                "",
-                false,
-            );
-            entry.publish(outage);
-        }
-        next
+        let cause = format!("{uri} did not send it within {wait:?}; {advice}");
+        entry.fail(fault, Error::new(kind, cause), "", false);
+        entry.publish(outage);
     }
 
-    /// The next request to send, or when to ask again if no event comes first.
-    pub(super) fn poll_request(
-        &mut self,
-        session: Session,
-        now: Instant,
-    ) -> Result<pb::discovery::DiscoveryRequest, Option<Instant>> {
-        let link = live(&mut self.links, session).ok_or(None)?;
-        let stream = link.stream.as_mut().ok_or(None)?;
-        let wait = if link.config.features.timer_is_transient {
-            TIMEOUT_AFTER
-        } else {
-            DOES_NOT_EXIST_AFTER
+    pub(super) fn poll_request(&mut self, session: Session, now: Instant) -> NextRequest {
+        let Some(link) = live(&mut self.links, session) else {
+            return NextRequest::Idle;
         };
+        let Some(stream) = &mut link.stream else {
+            return NextRequest::Idle;
+        };
+        let deadline = now + ResourceTimer::of(&link.config).wait;
         for (type_url, subscription) in &mut stream.types {
-            if subscription.due.take_if(|due| *due <= now).is_none() {
+            if subscription.due.is_none_or(|due| due > now) {
                 continue;
             }
-            let (mut names, running) = (Vec::new(), std::mem::take(&mut subscription.timers));
-            let authorities = self
-                .authorities
-                .values_mut()
-                .filter(|authority| authority.uses(session.link));
-            for entries in authorities.filter_map(|authority| authority.entries.get_mut(type_url)) {
-                entries.retain(|_, entry| entry.is_watched());
-                for (name, entry) in entries {
-                    names.push(name.clone());
-                    if entry.is_requested() {
-                        subscription.timers.insert(
-                            name.clone(),
-                            running.get(name).copied().unwrap_or(now + wait),
-                        );
-                    }
-                }
-            }
-            subscription.next_timer = subscription.timers.values().copied().min();
+            subscription.due = None;
+            let authorities = authorities_using(&mut self.authorities, session.link);
+            let names = renew_names(subscription, authorities, type_url, deadline);
             // As a stream's first request, an empty list would ask for everything.
             if !names.is_empty() || subscription.was_sent {
                 let version = link.versions.get(type_url).cloned().unwrap_or_default();
-                return Ok(subscription.request(type_url, names, version, now));
+                return NextRequest::Send(subscription.request(type_url, names, version, now));
             }
         }
-        Err(stream
-            .types
-            .values()
-            .filter_map(|subscription| subscription.due)
-            .min())
+        match stream.next_request_due() {
+            Some(due) => NextRequest::DueAt(due),
+            None => NextRequest::Idle,
+        }
     }
 
     /// For each link, the session that should be running.
     pub(super) fn sessions(&self) -> impl Iterator<Item = Option<Session>> {
         self.links.iter().enumerate().map(|(link, state)| {
-            Some(Session {
-                link,
-                id: state.session?,
-            })
+            let id = state.session?;
+            Some(Session { link, id })
         })
     }
 
     /// `None` if nobody asked this control plane for the resource, and otherwise what is known of it.
     pub(super) fn lookup(&self, session: Session, type_url: &str, name: &str) -> Option<Known> {
-        let authority = self
-            .authorities
-            .get(&authority_of(name))
-            .filter(|authority| authority.uses(session.link))?;
-        Some(authority.entries.get(type_url)?.get(name)?.known(name))
+        let authority = self.authorities.get(&authority_of(name))?;
+        if !authority.uses(session.link) {
+            return None;
+        }
+        let entry = authority.entries.get(type_url)?.get(name)?;
+        Some(entry.known(name))
     }
 
     /// The `xdstp:` names of a type as they were asked for, by their [`unescaped`] form.
@@ -439,18 +361,15 @@ impl Machine {
             .collect()
     }
 
-    /// Every watched resource: its authority, type URL, name and state.
-    pub(super) fn watched(&self) -> impl Iterator<Item = (Option<&str>, &str, &str, &Entry)> {
+    pub(super) fn watched(&self) -> impl Iterator<Item = WatchedResource<'_>> {
         self.authorities.iter().flat_map(|(authority, state)| {
             state.entries.iter().flat_map(move |(type_url, entries)| {
                 let watched = entries.iter().filter(|(_, entry)| entry.is_watched());
-                watched.map(move |(name, entry)| {
-                    (
-                        authority.as_deref(),
-                        type_url.as_str(),
-                        name.as_str(),
-                        entry,
-                    )
+                watched.map(move |(name, entry)| WatchedResource {
+                    authority: authority.as_deref(),
+                    type_url: type_url.as_str(),
+                    name: name.as_str(),
+                    entry,
                 })
             })
         })
@@ -461,6 +380,7 @@ impl Machine {
         Some(&self.links[authority.links[authority.depth]].config.uri)
     }
 
+    /// Begins and ends sessions to match the watches, and resets the authorities that have none.
     fn update_sessions(&mut self) {
         for (index, link) in self.links.iter_mut().enumerate() {
             let is_needed = self
@@ -472,16 +392,14 @@ impl Machine {
                 link.begin_session(is_needed.then_some(self.last_id));
             }
         }
-        for authority in self
-            .authorities
-            .values_mut()
-            .filter(|authority| authority.watches == 0)
-        {
-            if authority
-                .in_use()
-                .iter()
-                .all(|&link| self.links[link].stream.is_none())
-            {
+        for authority in self.authorities.values_mut() {
+            if authority.watches > 0 {
+                continue;
+            }
+            // Another authority may keep a stream open, which has yet to drop these names.
+            let in_use = authority.in_use();
+            let has_stream = in_use.iter().any(|&link| self.links[link].stream.is_some());
+            if !has_stream {
                 authority.entries.clear();
                 authority.depth = 0;
             }
@@ -489,6 +407,122 @@ impl Machine {
     }
 }
 
+/// How long a control plane has to send a resource, and what it means if it does not.
+struct ResourceTimer {
+    wait: Duration,
+    fault: FaultKind,
+    kind: ErrorKind,
+}
+
+impl ResourceTimer {
+    fn of(server: &ServerConfig) -> Self {
+        if server.features.timer_is_transient {
+            // A88: this control plane reports a missing resource itself, so silence is only slowness.
+            Self {
+                wait: Duration::from_secs(30),
+                fault: FaultKind::Timeout,
+                kind: ErrorKind::Unavailable,
+            }
+        } else {
+            // A57: silence is the only sign that a resource does not exist.
+            Self {
+                wait: Duration::from_secs(15),
+                fault: FaultKind::DoesNotExist,
+                kind: ErrorKind::NotFound,
+            }
+        }
+    }
+}
+
+/// Gives the index of each server's link. Equal servers share a link, and so a stream (A47).
+fn find_or_add_links(links: &mut Vec<Link>, servers: &[ServerConfig]) -> Vec<usize> {
+    let mut indexes = Vec::new();
+    for server in servers {
+        match links.iter().position(|link| link.config == *server) {
+            Some(index) => indexes.push(index),
+            None => {
+                indexes.push(links.len());
+                links.push(Link::new(server.clone()));
+            }
+        }
+    }
+    indexes
+}
+
+/// What to log about a link that has just been closed. The same outage is logged only once.
+fn ending_notice(link: &Link, ending: &Ending, is_new_outage: bool) -> Option<Notice> {
+    let Some(outage) = &link.outage else {
+        let uri = link.config.uri.clone();
+        let cause = text::one_line(ending.cause());
+        if link.has_begun_to_flap() {
+            return Some(Notice::StreamsKeepEnding { uri, cause });
+        }
+        return Some(Notice::StreamEnded { uri, cause });
+    };
+    if !is_new_outage {
+        return None;
+    }
+    match ending {
+        Ending::Unwelcome(_) => Some(Notice::NodeRefused(outage.clone())),
+        Ending::Lost(_) | Ending::Refused(_) => Some(Notice::Unreachable(outage.clone())),
+    }
+}
+
+fn count_updates(link: &mut Link, response: &Response) {
+    let type_url = response.type_url.clone();
+    let counts = link.counts.updates.entry(type_url).or_default();
+    for verdict in response.verdicts.values() {
+        match verdict {
+            ResourceVerdict::Valid(_) => counts.valid += 1,
+            ResourceVerdict::Invalid { .. } => counts.invalid += 1,
+            ResourceVerdict::Reported { .. } => {}
+        }
+    }
+    counts.invalid += response.nameless.len() as u64;
+}
+
+/// Gives the names for a request, and drops the entries that it leaves out. Each resource that is
+/// still awaited keeps its timer, or gets one that ends at `new_deadline`.
+fn renew_names<'a>(
+    subscription: &mut Subscription,
+    authorities: impl Iterator<Item = &'a mut Authority>,
+    type_url: &str,
+    new_deadline: Instant,
+) -> Vec<String> {
+    let mut names = Vec::new();
+    let running = std::mem::take(&mut subscription.timers);
+    for authority in authorities {
+        let Some(entries) = authority.entries.get_mut(type_url) else {
+            continue;
+        };
+        entries.retain(|_, entry| entry.is_watched());
+        for (name, entry) in entries {
+            names.push(name.clone());
+            if entry.is_requested() {
+                let deadline = running.get(name).copied().unwrap_or(new_deadline);
+                subscription.timers.insert(name.clone(), deadline);
+            }
+        }
+    }
+    subscription.next_timer = subscription.timers.values().copied().min();
+    names
+}
+
+fn authorities_using(
+    authorities: &mut BTreeMap<Option<String>, Authority>,
+    link: usize,
+) -> impl Iterator<Item = &mut Authority> {
+    authorities
+        .values_mut()
+        .filter(move |authority| authority.uses(link))
+}
+
+/// The session's link, unless the session is over.
 fn live(links: &mut [Link], session: Session) -> Option<&mut Link> {
-    Some(&mut links[session.link]).filter(|link| link.session == Some(session.id))
+    let link = &mut links[session.link];
+    if link.session == Some(session.id) {
+        Some(link)
+    } else {
+        None
+    }
 }

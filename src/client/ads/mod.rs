@@ -27,7 +27,7 @@ use parking_lot::Mutex;
 
 use self::cache::{Cached, Value};
 pub(crate) use self::csds::Csds;
-use self::driver::Shared;
+use self::driver::ClientCore;
 pub use self::stats::{ClientStats, ControlPlaneStats, ResourceCount};
 use self::token::TokenSource;
 use self::transport::Keepalive;
@@ -41,18 +41,31 @@ const A88_VARIABLE: &str = "GRPC_EXPERIMENTAL_XDS_DATA_ERROR_HANDLING";
 
 /// An xDS client that speaks ADS to the control planes of a [`Bootstrap`].
 ///
+/// ```no_run
+/// use tokio::net::TcpListener;
+/// use xds_listener::{AdsClient, XdsListener};
+///
+/// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+/// let client = AdsClient::from_env()?;
+/// let socket = TcpListener::bind("0.0.0.0:50051").await?;
+/// let mut listener = XdsListener::new(socket, client)?;
+/// let connection = listener.accept().await?;
+/// # Ok(())
+/// # }
+/// ```
+///
 /// Clones share one cache, and one stream to each control plane. **Use one client per process**:
 /// Istio's agent carries a single stream, and two clients evict each other without end.
 ///
 /// It runs on a thread of its own. It connects at the first watch, and disconnects when the last is
 /// dropped.
 #[derive(Clone)]
-pub struct AdsClient(Arc<Shared>);
+pub struct AdsClient(Arc<ClientCore>);
 
 impl AdsClient {
     /// The process's shared client, made from [`Bootstrap::from_env`] unless it is already in use.
     pub fn from_env() -> Result<Self, Error> {
-        static SHARED: Mutex<Weak<Shared>> = Mutex::new(Weak::new());
+        static SHARED: Mutex<Weak<ClientCore>> = Mutex::new(Weak::new());
         let mut shared = SHARED.lock();
         if let Some(client) = shared.upgrade() {
             return Ok(Self(client));
@@ -64,11 +77,12 @@ impl AdsClient {
 
     /// Starts on a client of its own, which [`from_env`](Self::from_env) does not share.
     pub fn builder(bootstrap: Bootstrap) -> AdsClientBuilder {
+        let keep_deleted =
+            std::env::var(A88_VARIABLE).is_ok_and(|value| value.eq_ignore_ascii_case("true"));
         AdsClientBuilder {
             bootstrap,
             validator: Validator::builder(),
-            keep_deleted: std::env::var(A88_VARIABLE)
-                .is_ok_and(|value| value.eq_ignore_ascii_case("true")),
+            keep_deleted,
             namer: None,
             google_tokens: None,
             // gRPC servers punish more frequent PINGs by default.
@@ -147,9 +161,8 @@ impl XdsClient for AdsClient {
 
     fn source_of(&self, name: &str) -> Option<String> {
         self.0.read(|machine| {
-            machine
-                .current_server(name)
-                .map(|uri| format!("control plane {uri}"))
+            let uri = machine.current_server(name)?;
+            Some(format!("control plane {uri}"))
         })
     }
 }
@@ -232,7 +245,8 @@ impl AdsClientBuilder {
                 "the keepalive interval and timeout must be above zero",
             ));
         }
-        Shared::new(self).map(|shared| AdsClient(Arc::new(shared)))
+        let core = ClientCore::new(self)?;
+        Ok(AdsClient(Arc::new(core)))
     }
 }
 

@@ -26,19 +26,25 @@ pub(super) struct Response {
     pub(super) version: String,
     pub(super) nonce: String,
     /// Only the names that were asked for.
-    pub(super) outcomes: BTreeMap<String, Outcome>,
+    pub(super) verdicts: BTreeMap<String, ResourceVerdict>,
     /// What is wrong with the entries that have no usable name.
     pub(super) nameless: Vec<String>,
     /// Whether it has an Istio sidecar's Listener, and none that was asked for.
     pub(super) is_for_sidecar: bool,
 }
 
-pub(super) enum Outcome {
+pub(super) enum ResourceVerdict {
     Valid(Cached),
-    /// With the encoding, if that is what is at fault.
-    Invalid(Error, Option<Rejected>),
+    Invalid {
+        error: Error,
+        /// The encoding, if that is what is at fault.
+        rejected: Option<Rejected>,
+    },
     /// An entry of `resource_errors`.
-    Reported(tonic::Code, String),
+    Reported {
+        code: tonic::Code,
+        message: String,
+    },
 }
 
 impl Response {
@@ -50,36 +56,16 @@ impl Response {
         lookup: impl Fn(&str, &str) -> Option<Known>,
     ) -> Result<Self, Error> {
         let (message, resources) = validator.response(bytes)?;
-        let (type_url, version) = (message.type_url, message.version_info);
-        let (mut outcomes, mut nameless) = (BTreeMap::new(), Vec::new());
-        let mut has_sidecar_listener = false;
-        let mut record = |name: String, outcome: &dyn Fn(Known) -> Outcome| {
-            has_sidecar_listener |= name == SIDECAR_LISTENER;
-            let Some(known) = lookup(&type_url, &name) else {
-                return;
-            };
-            let name = known.name.clone();
-            let outcome = match outcomes.contains_key(&name) {
-                true => Outcome::Invalid(
-                    Error::new(ErrorKind::InvalidResource, "it is in the response twice"),
-                    None,
-                ),
-                false => outcome(known),
-            };
-            outcomes.insert(name, outcome);
-        };
+        let type_url = message.type_url;
+        let version = message.version_info;
+        let lookup = |name: &str| lookup(&type_url, name);
+        let mut verdicts = Verdicts::default();
+        let mut nameless = Vec::new();
 
         for (index, (its_type, encoding)) in resources.into_iter().enumerate() {
-            // A slice saves a copy, but keeps the whole buffer alive for as long as the resource is cached.
-            let fills_buffer = encoding.len() >= MIN_SLICE_BYTES.max(bytes.len() / 2);
-            let encoding = if fills_buffer {
-                bytes.slice_ref(encoding)
-            } else {
-                Bytes::copy_from_slice(encoding)
-            };
-            match Resource::from_shared_any(its_type.into(), encoding) {
+            match Resource::from_shared_any(its_type.into(), slice_or_copy(bytes, encoding)) {
                 Ok(resource) if pb::type_name(resource.type_url()) == pb::type_name(&type_url) => {
-                    record(canonical_name(resource.name()), &|known| {
+                    verdicts.record(resource.name(), &lookup, |known| {
                         judge(&resource, &version, known, validator)
                     });
                 }
@@ -91,26 +77,25 @@ impl Response {
             }
         }
         for (index, entry) in message.resource_errors.into_iter().enumerate() {
-            let (name, status) = (
-                entry.resource_name.unwrap_or_default().name,
-                entry.error_detail.unwrap_or_default(),
-            );
-            if name.is_empty() || status.code == 0 {
+            let name = entry.resource_name.unwrap_or_default().name;
+            let status = entry.error_detail.unwrap_or_default();
+            if name.is_empty() || status.code == tonic::Code::Ok as i32 {
                 nameless.push(format!(
                     "resource_errors[{index}]: it needs a name and a status other than OK"
                 ));
-            } else {
-                record(canonical_name(&name), &|_| {
-                    Outcome::Reported(status.code.into(), status.message.clone())
-                });
+                continue;
             }
+            verdicts.record(&name, &lookup, |_| ResourceVerdict::Reported {
+                code: status.code.into(),
+                message: status.message,
+            });
         }
-        let is_for_sidecar = has_sidecar_listener && outcomes.is_empty();
+        let is_for_sidecar = verdicts.has_sidecar_listener && verdicts.by_name.is_empty();
         Ok(Self {
             type_url,
             version,
             nonce: message.nonce,
-            outcomes,
+            verdicts: verdicts.by_name,
             nameless,
             is_for_sidecar,
         })
@@ -119,15 +104,14 @@ impl Response {
     /// The text of the NACK, or `None` for an ACK.
     pub(super) fn nack(&self) -> Option<String> {
         let named = self
-            .outcomes
+            .verdicts
             .iter()
-            .filter_map(|(name, outcome)| match outcome {
-                Outcome::Invalid(error, _) => Some(format!("{name:?}: {error}")),
+            .filter_map(|(name, verdict)| match verdict {
+                ResourceVerdict::Invalid { error, .. } => Some(format!("{name:?}: {error}")),
                 _ => None,
             });
-        let mut faults = named
-            .chain(self.nameless.iter().cloned())
-            .map(|fault| text::one_line(&fault));
+        let nameless = self.nameless.iter().cloned();
+        let mut faults = named.chain(nameless).map(|fault| text::one_line(&fault));
         let mut nack = faults.next()?;
         while let Some(fault) = faults.next() {
             if nack.len() > MAX_NACK_BYTES {
@@ -139,30 +123,79 @@ impl Response {
     }
 }
 
-fn judge(resource: &Resource, version: &str, known: Known, validator: &Validator) -> Outcome {
-    let stands = |rejected: &Rejected| {
-        rejected.judged.elapsed() < REJECTION_LIFETIME && rejected.resource == *resource
-    };
-    if let Some(rejected) = known.rejected.filter(stands) {
-        return Outcome::Invalid(rejected.error.clone(), Some(rejected));
+/// The verdicts on a response's entries so far.
+#[derive(Default)]
+struct Verdicts {
+    by_name: BTreeMap<String, ResourceVerdict>,
+    has_sidecar_listener: bool,
+}
+
+impl Verdicts {
+    /// Calls `decide` only for a name that was asked for, and only the first time that it appears.
+    fn record(
+        &mut self,
+        name: &str,
+        lookup: &impl Fn(&str) -> Option<Known>,
+        decide: impl FnOnce(Known) -> ResourceVerdict,
+    ) {
+        let name = canonical_name(name);
+        self.has_sidecar_listener |= name == SIDECAR_LISTENER;
+        let Some(known) = lookup(&name) else {
+            return;
+        };
+        let name_as_asked = known.name.clone();
+        let verdict = if self.by_name.contains_key(&name_as_asked) {
+            ResourceVerdict::Invalid {
+                error: Error::new(ErrorKind::InvalidResource, "it is in the response twice"),
+                rejected: None,
+            }
+        } else {
+            decide(known)
+        };
+        self.by_name.insert(name_as_asked, verdict);
     }
-    let verdict = value_of(resource, known.cached, validator);
-    let resource = resource.clone();
-    match verdict {
-        Ok(value) => Outcome::Valid(Cached {
-            resource,
+}
+
+/// A slice saves a copy, but keeps the whole buffer alive for as long as the resource is cached.
+fn slice_or_copy(buffer: &Bytes, part: &[u8]) -> Bytes {
+    let fills_buffer = part.len() >= MIN_SLICE_BYTES.max(buffer.len() / 2);
+    if fills_buffer {
+        buffer.slice_ref(part)
+    } else {
+        Bytes::copy_from_slice(part)
+    }
+}
+
+fn judge(
+    resource: &Resource,
+    version: &str,
+    known: Known,
+    validator: &Validator,
+) -> ResourceVerdict {
+    if let Some(rejected) = known.rejected
+        && rejected.judged.elapsed() < REJECTION_LIFETIME
+        && rejected.resource == *resource
+    {
+        return ResourceVerdict::Invalid {
+            error: rejected.error.clone(),
+            rejected: Some(rejected),
+        };
+    }
+    match value_of(resource, known.cached, validator) {
+        Ok(value) => ResourceVerdict::Valid(Cached {
+            resource: resource.clone(),
             value,
             version: version.into(),
             received: SystemTime::now(),
         }),
-        Err(error) => Outcome::Invalid(
-            error.clone(),
-            Some(Rejected {
-                resource,
+        Err(error) => ResourceVerdict::Invalid {
+            error: error.clone(),
+            rejected: Some(Rejected {
+                resource: resource.clone(),
                 error,
                 judged: Instant::now(),
             }),
-        ),
+        },
     }
 }
 
@@ -172,9 +205,8 @@ fn value_of(
     cached: Option<Cached>,
     validator: &Validator,
 ) -> Result<Value, Error> {
-    if let Some(cached) = cached
-        .as_ref()
-        .filter(|cached| cached.resource.bytes() == resource.bytes())
+    if let Some(cached) = &cached
+        && cached.resource.bytes() == resource.bytes()
     {
         return Ok(cached.value.clone());
     }
@@ -188,11 +220,14 @@ fn value_of(
     let value = match pb::type_name(resource.type_url()) {
         pb::LISTENER => Value::Listener(validator.next_listener(resource.bytes(), earlier)?),
         pb::ROUTES => Value::Routes(validator.routes(resource.bytes())?),
-        _ => validator.other(resource).map(|()| Value::Other)?,
+        _ => {
+            validator.other(resource)?;
+            Value::Other
+        }
     };
     // Maps have no order, so different bytes can still mean the same.
-    Ok(cached
-        .map(|cached| cached.value)
-        .filter(|old| *old == value)
-        .unwrap_or(value))
+    match cached {
+        Some(cached) if cached.value == value => Ok(cached.value),
+        _ => Ok(value),
+    }
 }

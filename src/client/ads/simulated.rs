@@ -6,9 +6,9 @@ use prost::Message;
 use serde_json::{Value as Json, json};
 use tokio::time::Instant;
 
-use super::cache::Value;
+use super::cache::{Sink, Value};
 use super::link::Ending;
-use super::machine::{Machine, Session, WatchId};
+use super::machine::{Machine, NextRequest, Session, WatchId};
 use super::response::Response;
 use crate::bootstrap::Bootstrap;
 use crate::resource::pb::discovery::{DiscoveryRequest, DiscoveryResponse};
@@ -33,12 +33,9 @@ pub(crate) fn server(uri: &str, features: &[&str]) -> Json {
 
 impl Simulated {
     pub(crate) fn new(bootstrap: &Json, keep_deleted: bool) -> Self {
-        let machine = Machine::new(
-            &Bootstrap::from_json(&bootstrap.to_string()).unwrap(),
-            keep_deleted,
-        );
+        let bootstrap = Bootstrap::from_json(&bootstrap.to_string()).unwrap();
         Self {
-            machine,
+            machine: Machine::new(&bootstrap, keep_deleted),
             now: Instant::now(),
             validator: Validator::default(),
             responses: 0,
@@ -73,15 +70,12 @@ impl Simulated {
     ) -> Watched<T> {
         let sender = WatchSender::new();
         let watch = sender.subscribe();
-        let sink: super::cache::Sink =
-            Box::new(move |state| sender.set(state.map(|cached| pick(&cached.value))));
-        Watched {
-            watch,
-            id: self
-                .machine
-                .handle_watch(type_url, name, sink, self.now)
-                .unwrap(),
-        }
+        let sink: Sink = Box::new(move |state| sender.set(state.map(|cached| pick(&cached.value))));
+        let id = self
+            .machine
+            .handle_watch(type_url, name, sink, self.now)
+            .unwrap();
+        Watched { watch, id }
     }
 
     pub(crate) fn unwatch<T>(&mut self, watched: Watched<T>) {
@@ -117,24 +111,27 @@ impl Simulated {
 
     /// Gives the wait until the next attempt.
     pub(crate) fn disconnect(&mut self, link: usize) -> Duration {
-        self.machine
-            .handle_disconnected(self.session(link), &Ending::Lost("reset".into()), self.now)
-            .unwrap()
-            - self.now
+        self.end_stream(link, &Ending::Lost("reset".into()))
     }
 
     /// Gives up on a response, and gives the wait until the next attempt.
     pub(super) fn refuse(&mut self, link: usize) -> Duration {
-        let ending = Ending::Refused("it is too large".into());
-        self.machine
-            .handle_disconnected(self.session(link), &ending, self.now)
-            .unwrap()
-            - self.now
+        self.end_stream(link, &Ending::Refused("it is too large".into()))
+    }
+
+    fn end_stream(&mut self, link: usize, ending: &Ending) -> Duration {
+        let session = self.session(link);
+        let next_attempt = self.machine.handle_disconnected(session, ending, self.now);
+        next_attempt.unwrap() - self.now
     }
 
     pub(crate) fn requests(&mut self, link: usize) -> Vec<DiscoveryRequest> {
-        std::iter::from_fn(|| self.machine.poll_request(self.session(link), self.now).ok())
-            .collect()
+        let session = self.session(link);
+        let mut requests = Vec::new();
+        while let NextRequest::Send(request) = self.machine.poll_request(session, self.now) {
+            requests.push(request);
+        }
+        requests
     }
 
     /// Versions and nonces count the responses, as `v1` and `n1`.
@@ -173,10 +170,8 @@ impl Simulated {
 
     fn send(&mut self, link: usize, mut response: DiscoveryResponse) {
         self.responses += 1;
-        (response.version_info, response.nonce) = (
-            format!("v{}", self.responses),
-            format!("n{}", self.responses),
-        );
+        response.version_info = format!("v{}", self.responses);
+        response.nonce = format!("n{}", self.responses);
         let session = self.session(link);
         let lookup = |type_url: &str, name: &str| self.machine.lookup(session, type_url, name);
         let response =

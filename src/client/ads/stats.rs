@@ -47,71 +47,68 @@ pub struct ResourceCount {
 
 impl ClientStats {
     pub(super) fn of(machine: &Machine) -> Self {
-        let mut control_planes = BTreeMap::<_, ControlPlaneStats>::new();
-        for link in &machine.links {
-            let stats = control_planes.entry(link.config.uri.clone()).or_default();
-            stats.connected |= link.counts.connected;
-            stats.failures += link.counts.failures;
-            for (type_url, (valid, invalid)) in &link.counts.updates {
-                *stats
-                    .valid_updates
-                    .entry(pb::type_name(type_url).into())
-                    .or_default() += valid;
-                *stats
-                    .invalid_updates
-                    .entry(pb::type_name(type_url).into())
-                    .or_default() += invalid;
-            }
-        }
-        let mut counts = BTreeMap::<_, u64>::new();
-        for (authority, type_url, _, entry) in machine.watched() {
-            *counts
-                .entry((
-                    authority.unwrap_or("#old"),
-                    pb::type_name(type_url),
-                    cache_state(entry),
-                ))
-                .or_default() += 1;
-        }
-        let resources =
-            counts
-                .into_iter()
-                .map(
-                    |((authority, resource_type, cache_state), count)| ResourceCount {
-                        authority: authority.into(),
-                        resource_type: resource_type.into(),
-                        cache_state,
-                        count,
-                    },
-                );
         Self {
-            control_planes,
-            resources: resources.collect(),
+            control_planes: control_planes(machine),
+            resources: resource_counts(machine),
         }
     }
 }
 
-fn cache_state(entry: &Entry) -> String {
-    let state = match entry.fault.as_ref().map(|fault| fault.kind) {
-        None => {
-            return if entry.cached.is_some() {
-                "acked"
-            } else {
-                "requested"
-            }
-            .into();
+fn control_planes(machine: &Machine) -> BTreeMap<String, ControlPlaneStats> {
+    let mut by_uri = BTreeMap::<String, ControlPlaneStats>::new();
+    for link in &machine.links {
+        // Links that differ only in credentials or features have the same URI, and are added up.
+        let stats = by_uri.entry(link.config.uri.clone()).or_default();
+        stats.connected |= link.counts.connected;
+        stats.failures += link.counts.failures;
+        for (type_url, updates) in &link.counts.updates {
+            let name = pb::type_name(type_url);
+            *stats.valid_updates.entry(name.into()).or_default() += updates.valid;
+            *stats.invalid_updates.entry(name.into()).or_default() += updates.invalid;
         }
+    }
+    by_uri
+}
+
+fn resource_counts(machine: &Machine) -> Vec<ResourceCount> {
+    /// The order of the fields is the order of the result.
+    #[derive(PartialEq, Eq, PartialOrd, Ord)]
+    struct Labels<'a> {
+        authority: &'a str,
+        resource_type: &'a str,
+        cache_state: String,
+    }
+
+    let mut counts = BTreeMap::<Labels<'_>, u64>::new();
+    for resource in machine.watched() {
+        let labels = Labels {
+            authority: resource.authority.unwrap_or("#old"),
+            resource_type: pb::type_name(resource.type_url),
+            cache_state: cache_state(resource.entry),
+        };
+        *counts.entry(labels).or_default() += 1;
+    }
+    counts
+        .into_iter()
+        .map(|(labels, count)| ResourceCount {
+            authority: labels.authority.into(),
+            resource_type: labels.resource_type.into(),
+            cache_state: labels.cache_state,
+            count,
+        })
+        .collect()
+}
+
+fn cache_state(entry: &Entry) -> String {
+    let is_cached = entry.cached.is_some();
+    let state = match entry.fault_kind() {
+        None if is_cached => return "acked".into(),
+        None => return "requested".into(),
         Some(FaultKind::Timeout) => "timeout",
         Some(FaultKind::Nacked) => "nacked",
         Some(FaultKind::DoesNotExist) => "does_not_exist",
         Some(FaultKind::ReceivedError) => "received_error",
     };
-    format!(
-        "{state}{}",
-        if entry.cached.is_some() {
-            "_but_cached"
-        } else {
-            ""
-        }
-    )
+    let suffix = if is_cached { "_but_cached" } else { "" };
+    format!("{state}{suffix}")
 }

@@ -51,12 +51,9 @@ impl Channel {
             PathAndQuery::from_static(METHOD),
             RawResponses,
         );
-        let stream = call
-            .await
-            .map_err(|status| describe(&status, size))?
-            .into_inner();
+        let response = call.await.map_err(|status| describe(&status, size))?;
         Ok(Responses {
-            stream,
+            stream: response.into_inner(),
             size,
             _task: task,
         })
@@ -82,21 +79,18 @@ impl Responses {
 }
 
 fn describe(status: &Status, size: Budget) -> Ending {
-    match status.code() {
-        // This is how tonic reports the limit that we gave it.
-        Code::OutOfRange if status.message().contains("too large") => {
-            Ending::Refused(format!("it sent {}", size.exceeded()))
+    let code = status.code();
+    let message = status.message();
+    // This is how tonic reports the limit that we gave it.
+    if code == Code::OutOfRange && message.contains("too large") {
+        return Ending::Refused(format!("it sent {}", size.exceeded()));
+    }
+    let cause = format!("the stream ended with {code:?}: {message}");
+    match code {
+        Code::InvalidArgument | Code::PermissionDenied | Code::Unauthenticated => {
+            Ending::Unwelcome(cause)
         }
-        code @ (Code::InvalidArgument | Code::PermissionDenied | Code::Unauthenticated) => {
-            Ending::Unwelcome(format!(
-                "the stream ended with {code:?}: {}",
-                status.message()
-            ))
-        }
-        code => Ending::Lost(format!(
-            "the stream ended with {code:?}: {}",
-            status.message()
-        )),
+        _ => Ending::Lost(cause),
     }
 }
 

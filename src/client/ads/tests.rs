@@ -5,6 +5,7 @@ use serde_json::json;
 use tonic::Code;
 
 use super::ClientStats;
+use super::machine::NextRequest;
 use super::simulated::{Simulated, Watched, server};
 use crate::error::ErrorKind;
 use crate::resource::{Resource, pb};
@@ -69,7 +70,8 @@ fn state<T: Clone>(watched: &Watched<T>) -> String {
 #[test]
 fn requests_carry_all_names_the_accepted_version_and_this_streams_nonce() {
     let client = &mut client(&[]);
-    let (a, b) = (client.watch_listener("a"), client.watch_listener("b"));
+    let a = client.watch_listener("a");
+    let b = client.watch_listener("b");
     assert_eq!(open(client, 0), ["a,b"]);
     client.respond(0, LDS, &[valid("a"), invalid("unasked").into()]);
     assert_eq!(sent(client, 0), ["a,b v1 n1"]);
@@ -91,7 +93,8 @@ fn requests_carry_all_names_the_accepted_version_and_this_streams_nonce() {
 #[test]
 fn empty_list_unsubscribes_but_is_never_a_streams_first_request() {
     let client = &mut client(&[]);
-    let (_listener, routes) = (client.watch_listener("a"), client.watch_routes("r"));
+    let _listener = client.watch_listener("a");
+    let routes = client.watch_routes("r");
     assert_eq!(open(client, 0), ["a", "r"]);
     client.unwatch(routes);
     assert_eq!(sent(client, 0), [""]);
@@ -102,7 +105,8 @@ fn empty_list_unsubscribes_but_is_never_a_streams_first_request() {
 #[test]
 fn watch_that_returns_before_the_control_plane_was_told_keeps_the_resource() {
     let client = &mut client(&[]);
-    let (_other, first) = (client.watch_listener("other"), client.watch_listener("a"));
+    let _other = client.watch_listener("other");
+    let first = client.watch_listener("a");
     open(client, 0);
     client.respond(0, LDS, &[valid("a")]);
     client.unwatch(first);
@@ -113,65 +117,74 @@ fn watch_that_returns_before_the_control_plane_was_told_keeps_the_resource() {
 fn error_table_of_a88() {
     let routes =
         |pattern| Resource::from(RoutesSpec::new("x").host("*", [RouteSpec::regex(pattern)]));
-    type Event<'a> = &'a dyn Fn(&mut Simulated);
-    // Whether the resource is dropped: by default, when deletions are ignored, and on data errors.
-    let rows: [(Event<'_>, bool, ErrorKind, &str, [bool; 3]); 8] = [
-        (
-            &|c| _ = (c.disconnect(0), c.disconnect(0)),
-            true,
-            ErrorKind::Unavailable,
-            "acked",
-            [false, false, false],
-        ),
-        (
-            &|c| c.respond(0, LDS, &[invalid("x").into()]),
-            true,
-            ErrorKind::InvalidResource,
-            "nacked",
-            [false, false, true],
-        ),
-        (
-            &|c| c.respond(0, RDS, &[routes("(")]),
-            false,
-            ErrorKind::InvalidResource,
-            "nacked",
-            [false, false, true],
-        ),
-        (
-            &|c| c.respond(0, LDS, &[]),
-            true,
-            ErrorKind::NotFound,
-            "does_not_exist",
-            [true, false, true],
-        ),
-        (
-            &|c| c.report(0, LDS, "x", Code::NotFound),
-            true,
-            ErrorKind::NotFound,
-            "received_error",
-            [true, false, true],
-        ),
-        (
-            &|c| c.report(0, LDS, "x", Code::PermissionDenied),
-            true,
-            ErrorKind::PermissionDenied,
-            "received_error",
-            [true, false, true],
-        ),
-        (
-            &|c| c.report(0, RDS, "x", Code::NotFound),
-            false,
-            ErrorKind::NotFound,
-            "received_error",
-            [false, false, true],
-        ),
-        (
-            &|c| c.report(0, LDS, "x", Code::Internal),
-            true,
-            ErrorKind::Unavailable,
-            "received_error",
-            [false, false, false],
-        ),
+    struct Row<'a> {
+        event: &'a dyn Fn(&mut Simulated),
+        is_listener: bool,
+        kind: ErrorKind,
+        cache_state: &'a str,
+        /// Whether the resource is dropped: by default, when deletions are ignored, and on data errors.
+        drops: [bool; 3],
+    }
+    let rows: [Row<'_>; 8] = [
+        Row {
+            event: &|c| {
+                c.disconnect(0);
+                c.disconnect(0);
+            },
+            is_listener: true,
+            kind: ErrorKind::Unavailable,
+            cache_state: "acked",
+            drops: [false, false, false],
+        },
+        Row {
+            event: &|c| c.respond(0, LDS, &[invalid("x").into()]),
+            is_listener: true,
+            kind: ErrorKind::InvalidResource,
+            cache_state: "nacked",
+            drops: [false, false, true],
+        },
+        Row {
+            event: &|c| c.respond(0, RDS, &[routes("(")]),
+            is_listener: false,
+            kind: ErrorKind::InvalidResource,
+            cache_state: "nacked",
+            drops: [false, false, true],
+        },
+        Row {
+            event: &|c| c.respond(0, LDS, &[]),
+            is_listener: true,
+            kind: ErrorKind::NotFound,
+            cache_state: "does_not_exist",
+            drops: [true, false, true],
+        },
+        Row {
+            event: &|c| c.report(0, LDS, "x", Code::NotFound),
+            is_listener: true,
+            kind: ErrorKind::NotFound,
+            cache_state: "received_error",
+            drops: [true, false, true],
+        },
+        Row {
+            event: &|c| c.report(0, LDS, "x", Code::PermissionDenied),
+            is_listener: true,
+            kind: ErrorKind::PermissionDenied,
+            cache_state: "received_error",
+            drops: [true, false, true],
+        },
+        Row {
+            event: &|c| c.report(0, RDS, "x", Code::NotFound),
+            is_listener: false,
+            kind: ErrorKind::NotFound,
+            cache_state: "received_error",
+            drops: [false, false, true],
+        },
+        Row {
+            event: &|c| c.report(0, LDS, "x", Code::Internal),
+            is_listener: true,
+            kind: ErrorKind::Unavailable,
+            cache_state: "received_error",
+            drops: [false, false, false],
+        },
     ];
     let columns: [(&[&str], bool, usize); 4] = [
         (&[], false, 0),
@@ -183,16 +196,26 @@ fn error_table_of_a88() {
             2,
         ),
     ];
-    for (event, is_listener, kind, cache_state, drops) in rows {
-        for (features, switch, column) in columns {
-            let client =
-                &mut Simulated::new(&json!({"xds_servers": [server("a", features)]}), switch);
-            let watches = (client.watch_listener("x"), client.watch_routes("x"));
+    for row in rows {
+        let Row {
+            event,
+            is_listener,
+            kind,
+            cache_state,
+            drops,
+        } = row;
+        for (features, keep_deleted, column) in columns {
+            let client = &mut Simulated::new(
+                &json!({"xds_servers": [server("a", features)]}),
+                keep_deleted,
+            );
+            let watched_listener = client.watch_listener("x");
+            let watched_routes = client.watch_routes("x");
             let current = || {
                 if is_listener {
-                    state(&watches.0)
+                    state(&watched_listener)
                 } else {
-                    state(&watches.1)
+                    state(&watched_routes)
                 }
             };
             let supply = |client: &mut Simulated| {
@@ -202,23 +225,16 @@ fn error_table_of_a88() {
             };
             supply(client);
             event(client);
-            assert_eq!(
-                current(),
-                format!("{} {kind:?}", if drops[column] { "failed" } else { "kept" }),
-                "{features:?}"
-            );
-            let label = format!(
-                "{cache_state}{}",
-                if drops[column] || cache_state == "acked" {
-                    ""
-                } else {
-                    "_but_cached"
-                }
-            );
-            assert_eq!(
-                ClientStats::of(&client.machine).resources[usize::from(!is_listener)].cache_state,
-                label
-            );
+            let fate = if drops[column] { "failed" } else { "kept" };
+            assert_eq!(current(), format!("{fate} {kind:?}"), "{features:?}");
+            let suffix = if drops[column] || cache_state == "acked" {
+                ""
+            } else {
+                "_but_cached"
+            };
+            let stats = ClientStats::of(&client.machine);
+            let count = &stats.resources[usize::from(!is_listener)];
+            assert_eq!(count.cache_state, format!("{cache_state}{suffix}"));
             supply(client);
             assert_eq!(current(), "ready");
         }
@@ -228,11 +244,9 @@ fn error_table_of_a88() {
 #[test]
 fn absence_deletes_only_a_cached_listener_and_only_if_every_name_was_read() {
     let client = &mut client(&[]);
-    let (cached, never, routes) = (
-        client.watch_listener("a"),
-        client.watch_listener("b"),
-        client.watch_routes("r"),
-    );
+    let cached = client.watch_listener("a");
+    let never = client.watch_listener("b");
+    let routes = client.watch_routes("r");
     open(client, 0);
     client.respond(0, LDS, &[valid("a")]);
     client.respond(0, RDS, &[RoutesSpec::new("r").into()]);
@@ -289,7 +303,8 @@ fn timer_runs_only_from_the_request_on_a_live_stream() {
         ),
     ] {
         let client = &mut client(features);
-        let (watched, _answered) = (client.watch_listener("a"), client.watch_listener("b"));
+        let watched = client.watch_listener("a");
+        let _answered = client.watch_listener("b");
         client.advance(100.0);
         open(client, 0);
         client.respond(0, LDS, &[valid("b")]);
@@ -324,10 +339,8 @@ fn streams_back_off_whether_they_fail_or_answer_and_hang_up() {
     let client = &mut client(&[]);
     let _watched = client.watch_listener("a");
     for attempt in 0..20 {
-        let (expected, waited) = (
-            1.6f64.powi(attempt).min(120.0),
-            client.disconnect(0).as_secs_f64(),
-        );
+        let expected = 1.6f64.powi(attempt).min(120.0);
+        let waited = client.disconnect(0).as_secs_f64();
         assert!(
             (0.79 * expected..=(1.21 * expected).min(120.0)).contains(&waited),
             "{attempt}: {waited}"
@@ -401,7 +414,8 @@ fn fallback_needs_an_outage_and_a_missing_resource_and_ends_when_the_primary_ans
         (client.links(), state(&second)),
         (vec![0], "failed NotFound".into())
     );
-    assert!(client.machine.poll_request(late, client.now).is_err());
+    let next = client.machine.poll_request(late, client.now);
+    assert!(!matches!(next, NextRequest::Send(_)));
 }
 
 #[test]

@@ -44,11 +44,10 @@ impl Tokens {
             }
             ChannelCredentials::Tls(_) => Self(files.collect()),
             #[cfg(feature = "google-default")]
-            ChannelCredentials::GoogleDefault => Self(
-                files
-                    .chain([google.clone().unwrap_or_else(application_default)])
-                    .collect(),
-            ),
+            ChannelCredentials::GoogleDefault => {
+                let google = google.clone().unwrap_or_else(application_default);
+                Self(files.chain([google]).collect())
+            }
         }
     }
 
@@ -56,9 +55,9 @@ impl Tokens {
     pub(super) async fn headers(&self) -> Result<Vec<HeaderValue>, BoxError> {
         let mut headers = Vec::new();
         for source in &self.0 {
-            let header = HeaderValue::try_from(format!("Bearer {}", source().await?));
-            let mut header =
-                header.map_err(|_| "the token has characters that a header cannot carry")?;
+            let token = source().await?;
+            let mut header = HeaderValue::try_from(format!("Bearer {token}"))
+                .map_err(|_| "the token has characters that a header cannot carry")?;
             header.set_sensitive(true);
             headers.push(header);
         }
@@ -69,44 +68,79 @@ impl Tokens {
 /// Streams are rare and back off, so the file is read for each. That is more often than A97 asks,
 /// and picks up a replaced token at once. The cached token covers a failed read.
 fn token_file(path: PathBuf, file_size: Budget) -> Arc<TokenSource> {
-    let cached = Mutex::new(None::<(String, f64)>);
-    let read = Arc::new(move || -> Result<String, String> {
-        let text =
-            file::read_text(&path, file_size).map_err(|error| format!("UNAVAILABLE: {error}"));
-        let fresh = text.and_then(|text| match expiry(text.trim()) {
-            Some(expiry) => Ok((text.trim().to_owned(), expiry)),
-            None => Err(format!(
-                "UNAUTHENTICATED: {} holds no JWT with an exp claim",
-                path.display()
-            )),
-        });
-        let now = SystemTime::now()
-            .duration_since(UNIX_EPOCH)
-            .unwrap_or_default()
-            .as_secs_f64();
-        match (fresh, &mut *cached.lock()) {
-            (Ok(fresh), cached) => Ok(cached.insert(fresh).0.clone()),
-            (Err(_), Some((token, expiry))) if now < *expiry - EXPIRY_MARGIN => Ok(token.clone()),
-            (Err(cause), _) => Err(cause),
-        }
+    let source = Arc::new(TokenFile {
+        path,
+        size: file_size,
+        cached: Mutex::new(None),
     });
     Arc::new(move || {
-        let read = read.clone();
-        Box::pin(async move { Ok(tokio::task::spawn_blocking(move || read()).await??) })
+        let source = source.clone();
+        Box::pin(async move {
+            let token = tokio::task::spawn_blocking(move || source.token()).await??;
+            Ok(token)
+        })
     })
 }
 
+struct TokenFile {
+    path: PathBuf,
+    size: Budget,
+    cached: Mutex<Option<FileToken>>,
+}
+
+struct FileToken {
+    text: String,
+    /// In seconds since the Unix epoch.
+    expiry: f64,
+}
+
+impl TokenFile {
+    fn token(&self) -> Result<String, String> {
+        let fresh = self.read();
+        let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH);
+        let now = since_epoch.unwrap_or_default().as_secs_f64();
+        let mut cached = self.cached.lock();
+        match fresh {
+            Ok(fresh) => {
+                let text = fresh.text.clone();
+                *cached = Some(fresh);
+                Ok(text)
+            }
+            Err(cause) => match &*cached {
+                Some(old) if now < old.expiry - EXPIRY_MARGIN => Ok(old.text.clone()),
+                _ => Err(cause),
+            },
+        }
+    }
+
+    /// An error begins with the status code that A97 gives to that failure.
+    fn read(&self) -> Result<FileToken, String> {
+        let contents = file::read_text(&self.path, self.size)
+            .map_err(|error| format!("UNAVAILABLE: {error}"))?;
+        let text = contents.trim();
+        let Some(expiry) = expiry(text) else {
+            return Err(format!(
+                "UNAUTHENTICATED: {} holds no JWT with an exp claim",
+                self.path.display()
+            ));
+        };
+        Ok(FileToken {
+            text: text.to_owned(),
+            expiry,
+        })
+    }
+}
+
 fn expiry(token: &str) -> Option<f64> {
-    let [_, claims, _] = token.split('.').collect::<Vec<_>>()[..] else {
+    let parts: Vec<&str> = token.split('.').collect();
+    let [_header, claims, _signature] = parts[..] else {
         return None;
     };
-    let claims = base64::prelude::BASE64_URL_SAFE_NO_PAD
+    let json = base64::prelude::BASE64_URL_SAFE_NO_PAD
         .decode(claims.trim_end_matches('='))
         .ok()?;
-    serde_json::from_slice::<serde_json::Value>(&claims)
-        .ok()?
-        .get("exp")?
-        .as_f64()
+    let claims: serde_json::Value = serde_json::from_slice(&json).ok()?;
+    claims.get("exp")?.as_f64()
 }
 
 /// Nothing is looked for until a token is needed.
@@ -117,11 +151,8 @@ fn application_default() -> Arc<TokenSource> {
     Arc::new(move || {
         let provider = provider.clone();
         Box::pin(async move {
-            let token = provider
-                .get_or_try_init(gcp_auth::provider)
-                .await?
-                .token(&[SCOPE])
-                .await?;
+            let found = provider.get_or_try_init(gcp_auth::provider).await?;
+            let token = found.token(&[SCOPE]).await?;
             Ok(token.as_str().to_owned())
         })
     })

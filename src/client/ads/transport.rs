@@ -106,28 +106,22 @@ impl Transport {
         let tls = match &self.tls {
             Some(Tls { files, crypto }) => {
                 let reading = tls::client_config(files.as_ref(), crypto.clone());
-                Some(Arc::new(
-                    step("reading the files of channel_creds", deadline, reading).await?,
-                ))
+                let config = step("reading the files of channel_creds", deadline, reading).await?;
+                Some(Arc::new(config))
             }
             None => None,
         };
-        let mut routes = step(
-            "connecting",
-            deadline,
-            dial::routes(&self.target, &self.proxies),
-        )
-        .await?;
+        let resolving = dial::routes(&self.target, &self.proxies);
+        let mut routes = step("connecting", deadline, resolving).await?;
         let first = skipped.checked_rem(routes.len()).unwrap_or(0);
         routes.rotate_left(first);
-        Attempt {
+        let attempt = Attempt {
             tls,
             authorization,
             keepalive: self.keepalive,
             deadline,
-        }
-        .race(routes)
-        .await
+        };
+        attempt.race(routes).await
     }
 }
 
@@ -138,7 +132,9 @@ impl Attempt {
         let mut running = JoinSet::new();
         let mut failures = Vec::new();
         loop {
-            running.extend(waiting.next().map(|route| self.clone().open(route)));
+            if let Some(route) = waiting.next() {
+                running.spawn(self.clone().open(route));
+            }
             let finished = tokio::select! {
                 finished = running.join_next() => finished,
                 () = tokio::time::sleep(HEAD_START), if waiting.peek().is_some() => continue,
@@ -157,22 +153,13 @@ impl Attempt {
     }
 
     async fn open(self, route: Route) -> Result<Channel, String> {
-        let mut io = step(route.stage(), self.deadline, route.connect()).await?;
+        let deadline = self.deadline;
+        let mut io = step(route.stage(), deadline, route.connect()).await?;
         if let Some(config) = &self.tls {
-            let (name, _) = route.names();
-            io = step(
-                "TLS handshake",
-                self.deadline,
-                secure(io, name, config.clone()),
-            )
-            .await?;
+            let handshake = secure(io, route.server_name(), config.clone());
+            io = step("TLS handshake", deadline, handshake).await?;
         }
-        step(
-            "HTTP/2 handshake",
-            self.deadline,
-            self.speak_http2(io, &route),
-        )
-        .await
+        step("HTTP/2 handshake", deadline, self.speak_http2(io, &route)).await
     }
 
     async fn speak_http2(self, io: Box<dyn Io>, route: &Route) -> Result<Channel, BoxError> {
@@ -190,20 +177,20 @@ impl Attempt {
             .handshake(TokioIo::new(io))
             .await?;
         let mut task = JoinSet::new();
-        task.spawn(async move { _ = connection.await });
-        heard
-            .await
-            .unwrap_or_else(|_| Err("the connection was closed".into()))?;
+        task.spawn(async move {
+            let _ = connection.await;
+        });
+        let greeted = heard.await.map_err(|_| "the connection was closed")?;
+        greeted?;
 
         let scheme = if self.tls.is_some() {
             Scheme::HTTPS
         } else {
             Scheme::HTTP
         };
-        let (_, authority) = route.names();
         let origin = Uri::builder()
             .scheme(scheme)
-            .authority(authority)
+            .authority(route.authority())
             .path_and_query("/")
             .build()?;
         Ok(Channel {
@@ -221,7 +208,8 @@ async fn secure(
     config: Arc<ClientConfig>,
 ) -> Result<Box<dyn Io>, BoxError> {
     let handshake = TlsConnector::from(config).connect(name.to_owned().try_into()?, io);
-    Ok(Box::new(handshake.await.map_err(tls::explained)?))
+    let stream = handshake.await.map_err(tls::explained)?;
+    Ok(Box::new(stream))
 }
 
 /// Runs one stage of connecting, and names it if it fails.
@@ -248,8 +236,9 @@ impl Greeting {
     /// Takes note of the next bytes. `None` while more are needed.
     fn judge(&mut self, bytes: &[u8]) -> Option<Result<(), String>> {
         self.seen += bytes.len();
-        self.header
-            .extend(bytes.iter().take(FRAME_HEADER_BYTES - self.header.len()));
+        let missing = FRAME_HEADER_BYTES - self.header.len();
+        self.header.extend(bytes.iter().take(missing));
+        // RFC 9113, section 4.1: a frame begins with a 24-bit length, and then its type.
         let &[high, middle, low, kind, ..] = self.header.as_slice() else {
             return None;
         };

@@ -30,40 +30,35 @@ async fn hundred_edits_under_load_close_nothing_and_never_use_an_older_policy() 
     const EDITS: u64 = 100;
     // Edit N lets in only the tickets from N on.
     let edit = |n: u64| {
-        let rbac = (0..n).fold(RbacSpec::deny(), |rbac, old| {
-            rbac.policy(
-                &old.to_string(),
-                PolicySpec::any().header("ticket", &old.to_string()),
-            )
-        });
+        let mut rbac = RbacSpec::deny();
+        for old in 0..n {
+            let ticket = old.to_string();
+            rbac = rbac.policy(&ticket, PolicySpec::any().header("ticket", &ticket));
+        }
         ChainSpec::new("a").rbac("authz", rbac)
     };
     let rig = Rig::with(XdsListener::builder().policy_in_place(true)).await;
     rig.apply_chain(edit(1)).await;
-    let (active, rounds, mut load) = (
-        Arc::new(AtomicU64::new(1)),
-        Arc::new(AtomicU64::new(0)),
-        JoinSet::new(),
-    );
+
+    let active = Arc::new(AtomicU64::new(1));
+    let rounds = Arc::new(AtomicU64::new(0));
+    let mut load = JoinSet::new();
     for _ in 0..100 {
-        let (mut client, active, rounds) = (rig.connect().await, active.clone(), rounds.clone());
+        let mut client = rig.connect().await;
+        let active = active.clone();
+        let rounds = rounds.clone();
         load.spawn(async move {
             while let edit @ ..=EDITS = active.load(Ordering::SeqCst) {
-                assert_eq!(
-                    client
-                        .code(&Call::unary().header("ticket", (edit - 1).to_string()))
-                        .await,
-                    Code::PermissionDenied
-                );
-                assert_eq!(
-                    client.code(&Call::unary().header("ticket", "always")).await,
-                    Code::Ok
-                );
+                let outdated = Call::unary().header("ticket", (edit - 1).to_string());
+                assert_eq!(client.code(&outdated).await, Code::PermissionDenied);
+                let valid = Call::unary().header("ticket", "always");
+                assert_eq!(client.code(&valid).await, Code::Ok);
                 rounds.fetch_add(1, Ordering::SeqCst);
             }
             assert!(client.is_undisturbed().await);
         });
     }
+
     for n in 2..=EDITS + 1 {
         let before = rounds.load(Ordering::SeqCst);
         until(async || rounds.load(Ordering::SeqCst) >= before + 20).await;
@@ -71,8 +66,10 @@ async fn hundred_edits_under_load_close_nothing_and_never_use_an_older_policy() 
         active.store(n, Ordering::SeqCst);
     }
     load.join_all().await;
+
     let counts = rig.handle.stats().connections;
-    assert_eq!((counts.accepted, counts.drained), (100, 0));
+    assert_eq!(counts.accepted, 100);
+    assert_eq!(counts.drained, 0);
 }
 
 #[tokio::test]
@@ -80,22 +77,19 @@ async fn running_stream_that_is_now_denied_ends_after_the_grace_time_and_the_oth
     let rig = Rig::with(XdsListener::builder().policy_in_place(true)).await;
     rig.apply_chain(ChainSpec::new("a")).await;
     let mut client = rig.connect().await;
-    let (mut revoked, mut pardoned, mut allowed) = (
-        client.stream(&of("red")).await,
-        client.stream(&of("blue")).await,
-        client.stream(&of("green")).await,
-    );
+    let mut revoked = client.stream(&of("red")).await;
+    let mut pardoned = client.stream(&of("blue")).await;
+    let mut allowed = client.stream(&of("green")).await;
     let mut unanswered = client
         .open(&Call::unary().header("tenant", "red"))
         .await
         .unwrap();
     assert!(client.is_undisturbed().await);
 
-    rig.apply_chain(denying("red").rbac(
-        "more",
-        RbacSpec::deny().policy("p", PolicySpec::any().header("tenant", "blue")),
-    ))
-    .await;
+    let deny_blue = RbacSpec::deny().policy("p", PolicySpec::any().header("tenant", "blue"));
+    rig.apply_chain(denying("red").rbac("more", deny_blue))
+        .await;
+    // The default grace time is 600 seconds. Blue is allowed again just before it ends.
     skip(590 * SECOND).await;
     assert_eq!(revoked.echo().await, Code::Ok);
     rig.apply_chain(denying("red")).await;
@@ -108,10 +102,8 @@ async fn running_stream_that_is_now_denied_ends_after_the_grace_time_and_the_oth
         unanswered.receive().await.unwrap_err().code(),
         Code::PermissionDenied
     );
-    assert_eq!(
-        (pardoned.echo().await, allowed.echo().await),
-        (Code::Ok, Code::Ok)
-    );
+    assert_eq!(pardoned.echo().await, Code::Ok);
+    assert_eq!(allowed.echo().await, Code::Ok);
     assert!(client.is_undisturbed().await);
     assert_eq!(rig.handle.stats().rpcs_revoked, 2);
 
@@ -128,6 +120,7 @@ async fn route_update_also_ends_the_streams_that_it_no_longer_allows() {
     rig.apply_chain(denying("nobody").rds("r")).await;
     let client = rig.connect().await;
     let mut stream = client.stream(&of("red")).await;
+
     let version = rig.xds.set(routes(RbacSpec::allow())).unwrap();
     rig.handle
         .wait_for(|status| status.routes_version("r") == Some(&version))
@@ -156,20 +149,18 @@ impl http_body::Body for Endless {
 
 #[tokio::test]
 async fn client_that_withholds_its_window_cannot_go_on_feeding_the_handler() {
-    let (xds, (heard, mut handler)) = (
-        MemoryClient::default(),
-        tokio::sync::mpsc::unbounded_channel(),
-    );
+    let xds = MemoryClient::default();
+    let (heard, mut handler) = tokio::sync::mpsc::unbounded_channel();
     let listener = XdsListener::builder()
         .policy_in_place(true)
         .build(bind("127.0.0.1:0"), xds.clone())
         .unwrap();
-    let (handle, address) = (listener.handle(), listener.local_addr());
+    let handle = listener.handle();
+    let address = listener.local_addr();
+
     let service = tower::service_fn(move |request: http::Request<Body>| {
-        let (heard, codec) = (
-            heard.clone(),
-            &mut tonic_prost::ProstCodec::<(), ()>::default(),
-        );
+        let heard = heard.clone();
+        let codec = &mut tonic_prost::ProstCodec::<(), ()>::default();
         let mut messages = tonic::Streaming::new_request(
             tonic::codec::Codec::decoder(codec),
             request.into_body(),
@@ -183,18 +174,12 @@ async fn client_that_withholds_its_window_cannot_go_on_feeding_the_handler() {
         });
         async { Ok::<_, tonic::Status>(http::Response::new(Endless)) }
     });
-    tokio::spawn(
-        XdsServer::builder(Credentials::xds_or_plaintext()).serve_service(
-            listener,
-            service,
-            std::future::pending(),
-        ),
-    );
+    let server = XdsServer::builder(Credentials::xds_or_plaintext());
+    tokio::spawn(server.serve_service(listener, service, std::future::pending()));
+
     let apply = async |chain| {
-        handle
-            .active(&xds.set(ListenerSpec::new(address).chain(chain)).unwrap())
-            .await
-            .unwrap()
+        let version = xds.set(ListenerSpec::new(address).chain(chain)).unwrap();
+        handle.active(&version).await.unwrap()
     };
     apply(ChainSpec::new("a")).await;
     let client = Dial::to(address).window(5).connect().await.unwrap();
@@ -222,6 +207,7 @@ async fn drains_are_spread_and_waiting_connections_get_the_new_policy() {
         clients.push(rig.connect().await);
     }
     let mut stream = clients[0].stream(&of("green")).await;
+
     rig.apply_chain(denying("red")).await;
     let mut still_waiting = async || {
         let mut count = 0;
@@ -234,11 +220,15 @@ async fn drains_are_spread_and_waiting_connections_get_the_new_policy() {
         count
     };
     assert!(still_waiting().await > 50);
+
+    // Halfway through the spread, and then past its end.
     skip(125 * SECOND).await;
     assert!((8..=52).contains(&still_waiting().await));
     skip(126 * SECOND).await;
     assert_eq!(still_waiting().await, 0);
     assert_eq!(stream.echo().await, Code::Ok);
+
+    // Past the default grace time of 600 seconds, counted from the update.
     skip(350 * SECOND).await;
     assert_eq!(
         stream.receive().await.unwrap_err().code(),
@@ -249,26 +239,26 @@ async fn drains_are_spread_and_waiting_connections_get_the_new_policy() {
 #[tokio::test]
 async fn change_of_tls_removed_chain_and_deletion_do_not_wait_their_turn() {
     let year = 365 * 24 * 3600 * SECOND;
+    // `None` deletes the Listener.
     for change in [
         Some(ChainSpec::new("a").tls("default")),
         Some(ChainSpec::new("b")),
         None,
     ] {
-        let rig = Rig::with(
-            XdsListener::builder()
-                .drain_spread(year)
-                .drain_grace(2 * year),
-        )
-        .await;
+        let builder = XdsListener::builder()
+            .drain_spread(year)
+            .drain_grace(2 * year);
+        let rig = Rig::with(builder).await;
         rig.apply_chain(ChainSpec::new("a")).await;
         let mut client = rig.connect().await;
-        rig.apply(
-            rig.spec()
-                .chain(ChainSpec::new("a"))
-                .chain(denying("red").source("127.0.0.1/32")),
-        )
-        .await;
+
+        let edited = rig
+            .spec()
+            .chain(ChainSpec::new("a"))
+            .chain(denying("red").source("127.0.0.1/32"));
+        rig.apply(edited).await;
         assert!(client.is_undisturbed().await);
+
         match change {
             Some(chain) => rig.apply_chain(chain).await,
             None => rig.delete().await,
@@ -281,25 +271,22 @@ async fn change_of_tls_removed_chain_and_deletion_do_not_wait_their_turn() {
 async fn shadow_rules_are_counted_and_logged_but_never_enforced_and_only_if_asked_for() {
     for is_enabled in [true, false] {
         let logs = Logs::capture();
-        let rig = Setup {
+        let setup = Setup {
             validator: Validator::builder().shadow_rules(is_enabled),
             ..Setup::default()
-        }
-        .start()
-        .await;
-        rig.apply_chain(
-            ChainSpec::new("a").rbac(
-                "trial",
-                RbacSpec::allow()
-                    .policy("p", PolicySpec::any().header("tenant", "red"))
-                    .shadow(),
-            ),
-        )
-        .await;
+        };
+        let rig = setup.start().await;
+        let trial = RbacSpec::allow()
+            .policy("p", PolicySpec::any().header("tenant", "red"))
+            .shadow();
+        rig.apply_chain(ChainSpec::new("a").rbac("trial", trial))
+            .await;
+
         let client = rig.connect().await;
         for tenant in ["red", "blue", "blue"] {
             assert_eq!(client.code(&of(tenant)).await, Code::Ok);
         }
+
         let stats = rig.handle.stats();
         let counts: Vec<_> = stats
             .policies
@@ -313,17 +300,13 @@ async fn shadow_rules_are_counted_and_logged_but_never_enforced_and_only_if_aske
                 )
             })
             .collect();
-        assert_eq!(
-            counts,
-            if is_enabled {
-                vec![(None, true, false, 2), (Some("p"), true, true, 1)]
-            } else {
-                vec![]
-            }
-        );
-        assert_eq!(
-            (stats.rpcs_denied, logs.count("would have denied")),
-            (0, 2 * usize::from(is_enabled))
-        );
+        let expected = if is_enabled {
+            vec![(None, true, false, 2), (Some("p"), true, true, 1)]
+        } else {
+            vec![]
+        };
+        assert_eq!(counts, expected);
+        assert_eq!(stats.rpcs_denied, 0);
+        assert_eq!(logs.count("would have denied"), 2 * usize::from(is_enabled));
     }
 }

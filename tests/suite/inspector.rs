@@ -21,12 +21,12 @@ async fn inspecting() -> (Rig, Dial) {
     let validator = Validator::builder()
         .tls_inspector(true)
         .certificate_provider("named", certificate.clone());
-    let rig = Setup {
+    let setup = Setup {
         validator,
         ..Setup::default()
-    }
-    .start()
-    .await;
+    };
+    let rig = setup.start().await;
+
     let secure = |name| ChainSpec::new(name).tls("named");
     let chains = [
         ChainSpec::new("plain").transport_protocol("raw_buffer"),
@@ -38,12 +38,11 @@ async fn inspecting() -> (Rig, Dial) {
         secure("wildcard").server_name("*.shop.test"),
         secure("longer").server_name("*.eu.shop.test"),
     ];
-    rig.apply(
-        chains
-            .into_iter()
-            .fold(rig.spec().tls_inspector(), ListenerSpec::chain),
-    )
-    .await;
+    let spec = chains
+        .into_iter()
+        .fold(rig.spec().tls_inspector(), ListenerSpec::chain);
+    rig.apply(spec).await;
+
     let dial = rig.dial().tls(certificate.root_pem(), None);
     (rig, dial)
 }
@@ -53,6 +52,7 @@ async fn transport_server_name_and_alpn_choose_the_chain_as_in_envoy() {
     let (rig, mut secure) = inspecting().await;
     let _silent = rig.dial().tcp().await.unwrap();
     assert_eq!(rig.dial().chain().await.unwrap(), "plain");
+
     for (name, chain) in [
         ("localhost", "tls"),
         ("shop.test", "tls"),
@@ -60,24 +60,20 @@ async fn transport_server_name_and_alpn_choose_the_chain_as_in_envoy() {
         ("www.shop.test", "wildcard"),
         ("a.eu.shop.test", "longer"),
     ] {
-        assert_eq!(
-            secure.clone().server_name(name).chain().await.unwrap(),
-            chain
-        );
+        let dial = secure.clone().server_name(name);
+        assert_eq!(dial.chain().await.unwrap(), chain);
     }
+
     secure.tls.as_mut().unwrap().alpn_protocols =
         vec![b"istio".into(), b"istio-h2".into(), b"h2".into()];
     assert_eq!(secure.chain().await.unwrap(), "istio");
-    assert_has(
-        rig.xds
-            .set(
-                rig.spec()
-                    .tls_inspector()
-                    .chain(ChainSpec::new("a").server_name("*shop")),
-            )
-            .unwrap_err(),
-        &["whole first label"],
-    );
+
+    let partial_wildcard = ChainSpec::new("a").server_name("*shop");
+    let error = rig
+        .xds
+        .set(rig.spec().tls_inspector().chain(partial_wildcard))
+        .unwrap_err();
+    assert_has(error, &["whole first label"]);
 }
 
 #[tokio::test]
@@ -86,51 +82,49 @@ async fn client_hello_may_arrive_in_pieces() {
     let (ours, mut theirs) = tokio::io::duplex(1 << 16);
     let mut socket = rig.dial().tcp().await.unwrap();
     tokio::spawn(async move {
+        // A TLS record's header has five bytes, of which the last two are its length.
         let mut record = vec![0; 5];
         theirs.read_exact(&mut record).await.unwrap();
         record.resize(usize::from(u16::from_be_bytes([record[3], record[4]])), 0);
         theirs.read_exact(&mut record).await.unwrap();
         // Many records, each of them sent a byte at a time.
-        for byte in record
+        let records = record
             .chunks(100)
-            .flat_map(|piece| [&[22, 3, 1, 0, piece.len() as u8], piece].concat())
-        {
+            .flat_map(|piece| [&[22, 3, 1, 0, piece.len() as u8], piece].concat());
+        for byte in records {
             socket.write_u8(byte).await.unwrap();
             tokio::task::yield_now().await;
         }
         let _ = tokio::io::copy_bidirectional(&mut socket, &mut theirs).await;
     });
-    assert_eq!(
-        secure
-            .server_name("api.shop.test")
-            .handshake(ours, rig.address)
-            .await
-            .unwrap()
-            .ask("chain?")
-            .await,
-        "exact"
-    );
+
+    let api = secure.server_name("api.shop.test");
+    let client = api.handshake(ours, rig.address).await.unwrap();
+    assert_eq!(client.ask("chain?").await, "exact");
 }
 
 #[tokio::test]
 async fn silent_client_is_closed_at_the_timeout_or_treated_as_plaintext() {
     let (rig, _) = inspecting().await;
     for continues in [false, true] {
-        let inspector = json!([{"name": "i", "typedConfig": any("envoy.extensions.filters.listener.tls_inspector.v3.TlsInspector", json!({}))}]);
-        let fields = json!({"listenerFilters": inspector, "listenerFiltersTimeout": "0.05s", "continueOnListenerFiltersTimeout": continues});
-        rig.apply(resource(&with(
-            listener(rig.address, json!([chain(json!({}))])),
-            fields,
-        )))
-        .await;
-        assert_eq!(
-            Frames(rig.dial().tcp().await.unwrap())
-                .next_of(SETTINGS)
-                .await
-                .is_some(),
-            continues
+        let config = any(
+            "envoy.extensions.filters.listener.tls_inspector.v3.TlsInspector",
+            json!({}),
         );
+        let inspector = json!([{"name": "i", "typedConfig": config}]);
+        let fields = json!({
+            "listenerFilters": inspector,
+            "listenerFiltersTimeout": "0.05s",
+            "continueOnListenerFiltersTimeout": continues,
+        });
+        let inspecting = with(listener(rig.address, json!([chain(json!({}))])), fields);
+        rig.apply(resource(&inspecting)).await;
+
+        let socket = rig.dial().tcp().await.unwrap();
+        let got_settings = Frames(socket).next_of(SETTINGS).await.is_some();
+        assert_eq!(got_settings, continues);
     }
+
     let setup = Setup {
         validator: Validator::builder().tls_inspector(true),
         listener: XdsListener::builder().handshake_timeout(SECOND / 20),
@@ -150,19 +144,22 @@ async fn rbac_sees_the_server_name_only_when_the_listener_inspects() {
         json!({"requestedServerName": {"exact": "api.shop.test"}}),
         anything(),
     )]);
-    let chains = json!([with(
-        only_api,
-        tls(
-            json!({"tlsCertificateProviderInstance": {"instanceName": "named"}}),
-            json!({})
-        )
-    )]);
-    let inspector = json!({"name": "i", "typedConfig": any("envoy.extensions.filters.listener.tls_inspector.v3.TlsInspector", json!({}))});
-    rig.apply(resource(&with(
+    let secured = tls(
+        json!({"tlsCertificateProviderInstance": {"instanceName": "named"}}),
+        json!({}),
+    );
+    let chains = json!([with(only_api, secured)]);
+    let config = any(
+        "envoy.extensions.filters.listener.tls_inspector.v3.TlsInspector",
+        json!({}),
+    );
+    let inspector = json!({"name": "i", "typedConfig": config});
+    let inspecting = with(
         listener(rig.address, chains.clone()),
         json!({"listenerFilters": [inspector]}),
-    )))
-    .await;
+    );
+    rig.apply(resource(&inspecting)).await;
+
     assert_eq!(
         secure.code(&Call::unary()).await,
         Some(Code::PermissionDenied)
@@ -170,6 +167,7 @@ async fn rbac_sees_the_server_name_only_when_the_listener_inspects() {
     let api = secure.server_name("api.shop.test");
     let mut client = api.connect().await.unwrap();
     assert_eq!(client.code(&Call::unary()).await, Code::Ok);
+
     rig.apply(resource(&listener(rig.address, chains))).await;
     client.closed().await;
     assert_eq!(api.code(&Call::unary()).await, Some(Code::PermissionDenied));

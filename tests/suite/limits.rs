@@ -35,11 +35,9 @@ fn nested(depth: usize) -> Value {
 }
 
 fn of_regexes(patterns: impl Iterator<Item = String>) -> ListenerSpec {
-    spec().chain(
-        ChainSpec::new("a").routes(
-            RoutesSpec::new("r").host("*", patterns.map(|pattern| RouteSpec::regex(&pattern))),
-        ),
-    )
+    let routes = patterns.map(|pattern| RouteSpec::regex(&pattern));
+    let routes = RoutesSpec::new("r").host("*", routes);
+    spec().chain(ChainSpec::new("a").routes(routes))
 }
 
 /// A length-delimited field.
@@ -78,40 +76,34 @@ async fn each_limit_is_configurable_and_exact_and_the_last_good_listener_keeps_s
         (Limit::MatchEntries, ports),
         (Limit::TableEntries, ports),
         (Limit::Routes, |spec, n| {
-            spec.chain(
-                ChainSpec::new("a")
-                    .routes(RoutesSpec::new("r").host("*", (1..n).map(|_| RouteSpec::prefix("/")))),
-            )
+            let routes = RoutesSpec::new("r").host("*", (1..n).map(|_| RouteSpec::prefix("/")));
+            spec.chain(ChainSpec::new("a").routes(routes))
         }),
         (Limit::Policies, |spec, n| {
-            spec.chain(ChainSpec::new("a").rbac(
-                "f",
-                (0..n).fold(RbacSpec::allow(), |rbac, n| {
-                    rbac.policy(&host(n), PolicySpec::any())
-                }),
-            ))
+            let rbac = (0..n).fold(RbacSpec::allow(), |rbac, n| {
+                rbac.policy(&host(n), PolicySpec::any())
+            });
+            spec.chain(ChainSpec::new("a").rbac("f", rbac))
         }),
     ];
+
     for (limit, sized) in rows {
-        let rig = Setup {
+        let setup = Setup {
             validator: Validator::builder().limit(limit, 5),
             ..Setup::default()
-        }
-        .start()
-        .await;
+        };
+        let rig = setup.start().await;
         rig.apply(sized(rig.spec(), 5)).await;
         rig.apply_chain(ChainSpec::new("good")).await;
-        assert_has(
-            rig.xds.set(sized(rig.spec(), 6)).unwrap_err(),
-            &["more than 5 ", &format!("(Limit::{limit:?})")],
-        );
+
+        let error = rig.xds.set(sized(rig.spec(), 6)).unwrap_err();
+        assert_has(error, &["more than 5 ", &format!("(Limit::{limit:?})")]);
         assert_eq!(rig.dial().chain().await.unwrap(), "good");
     }
+
     assert!(judge(of_rule(nested(32))).is_ok());
-    assert_has(
-        judge(of_rule(nested(33))).unwrap_err(),
-        &["Limit::RuleDepth"],
-    );
+    let error = judge(of_rule(nested(33))).unwrap_err();
+    assert_has(error, &["Limit::RuleDepth"]);
 }
 
 #[tokio::test]
@@ -122,17 +114,15 @@ async fn response_that_is_too_large_is_an_error_that_watchers_hear_of() {
         .validator(Validator::builder().limit(Limit::MessageBytes, 2000));
     let (address, handle) = serve(client.build().unwrap(), "127.0.0.1:0");
     crate::ads::push(&plane, &handle, "good").await;
+
     plane.set(ListenerSpec::new(address).chain(ChainSpec::new(&"x".repeat(2000))));
-    assert_has(
-        handle
-            .wait_for(|status| status.ambient_error().is_some())
-            .await
-            .unwrap()
-            .ambient_error()
-            .unwrap(),
-        &["Limit::MessageBytes"],
-    );
+    let status = handle
+        .wait_for(|status| status.ambient_error().is_some())
+        .await
+        .unwrap();
+    assert_has(status.ambient_error().unwrap(), &["Limit::MessageBytes"]);
     assert_eq!(Dial::to(address).chain().await.unwrap(), "good");
+
     crate::ads::push(&plane, &handle, "small again").await;
 }
 
@@ -174,6 +164,7 @@ fn tiny_fields_cannot_be_decoded_into_gigabytes() {
     ] {
         assert_has(judge(resource).unwrap_err(), &[refusal]);
     }
+
     let deep = (0..5000).fold(true.encode_to_vec(), |inner, _| field(8, &inner));
     let rbac = field(
         1,
@@ -184,13 +175,9 @@ fn tiny_fields_cannot_be_decoded_into_gigabytes() {
         field(4, &[field(1, RBAC.as_bytes()), field(2, &rbac)].concat()),
     ]
     .concat();
-    assert_has(
-        judge(of_manager_bytes(
-            &[field(4, b""), field(5, &filter)].concat(),
-        ))
-        .unwrap_err(),
-        &["recursion limit"],
-    );
+    let manager = [field(4, b""), field(5, &filter)].concat();
+    let error = judge(of_manager_bytes(&manager)).unwrap_err();
+    assert_has(error, &["recursion limit"]);
 }
 
 #[test]
@@ -203,14 +190,10 @@ fn long_lists_are_ordinary_work_and_matchers_built_to_defeat_sharing_are_refused
             .source_port(n as u16)
     });
     let listener = judge(spec().chain(cube)).unwrap();
-    assert!(
-        listener
-            .chain_for(
-                "10.0.0.2:1".parse().unwrap(),
-                "10.0.2.88:300".parse().unwrap()
-            )
-            .is_ok()
-    );
+    // The first of the destinations, with the last of the sources and ports.
+    let local = "10.0.0.2:1".parse().unwrap();
+    let remote = "10.0.2.88:300".parse().unwrap();
+    assert!(listener.chain_for(local, remote).is_ok());
 
     // Each destination leads to a different set of chains, and every set has the wide chain's sources.
     let wide = (0..3000).fold(ChainSpec::new("wide"), |chain, n| {
@@ -231,48 +214,40 @@ fn regexes_and_warnings_are_bounded() {
         r"\pL".repeat(1000),
         format!("(?i){}", r"[a\W]{0}".repeat(1000)),
     ] {
-        assert_has(
-            judge(of_regexes([pattern].into_iter())).unwrap_err(),
-            &["Limit::RegexBytes"],
-        );
+        let error = judge(of_regexes([pattern].into_iter())).unwrap_err();
+        assert_has(error, &["Limit::RegexBytes"]);
     }
-    assert_has(
-        judge(of_regexes(
-            ["(".repeat(5000) + &")".repeat(5000)].into_iter(),
-        ))
-        .unwrap_err(),
-        &["nested"],
-    );
+
+    let deep = "(".repeat(5000) + &")".repeat(5000);
+    let error = judge(of_regexes([deep].into_iter())).unwrap_err();
+    assert_has(error, &["nested"]);
+
     let many = Resource::from(of_regexes((0..1000).map(|n| format!("a{{{n}}}"))));
     let small = Validator::builder()
         .limit(Limit::TotalRegexBytes, 1 << 20)
         .build();
-    assert_has(
-        small.listener(many.bytes()).unwrap_err(),
-        &["Limit::TotalRegexBytes"],
-    );
+    let error = small.listener(many.bytes()).unwrap_err();
+    assert_has(error, &["Limit::TotalRegexBytes"]);
 
     let rbac = (0..5000).fold(RbacSpec::allow(), |rbac, n| {
         rbac.policy(&n.to_string(), PolicySpec::any().principal("a"))
     });
     let name = "o".repeat(1 << 20);
-    let warnings = judge(spec().chain(ChainSpec::new(&name).rbac(&name, rbac)))
-        .unwrap()
-        .warnings();
-    assert!(warnings.len() == 5000 && warnings.iter().all(|warning| warning.len() < 1000));
+    let long_names = spec().chain(ChainSpec::new(&name).rbac(&name, rbac));
+    let warnings = judge(long_names).unwrap().warnings();
+    assert!(warnings.len() == 5000);
+    assert!(warnings.iter().all(|warning| warning.len() < 1000));
 }
 
 #[test]
 fn files_and_yaml_aliases_are_bounded() {
     let None = in_child(CAPS) else { return };
-    assert_has(
-        Resource::read_file("/dev/zero").unwrap_err(),
-        &["Limit::FileBytes"],
-    );
-    assert_has(
-        Bootstrap::from_file("/dev/zero").unwrap_err(),
-        &["Limit::FileBytes"],
-    );
+    let error = Resource::read_file("/dev/zero").unwrap_err();
+    assert_has(error, &["Limit::FileBytes"]);
+    let error = Bootstrap::from_file("/dev/zero").unwrap_err();
+    assert_has(error, &["Limit::FileBytes"]);
+
+    // Each level names the one before it nine times.
     let laughs = (1..12).fold("a0: &a0 [x]\n".to_owned(), |text, n| {
         format!(
             "{text}a{n}: &a{n} [{}]\n",
@@ -280,28 +255,23 @@ fn files_and_yaml_aliases_are_bounded() {
         )
     });
     assert_has(Resource::parse(&laughs).unwrap_err(), &["Limit::YamlNodes"]);
+
     let long_string = format!(
         "a: &a {}\nb: [{}]",
         "x".repeat(1 << 20),
         "*a,".repeat(10_000)
     );
-    assert_has(
-        Resource::parse(&long_string).unwrap_err(),
-        &["Limit::YamlNodes"],
-    );
-    assert_has(
-        Resource::parse(&"[".repeat(100_000)).unwrap_err(),
-        &["recursion limit"],
-    );
-    assert_has(
-        Resource::parse(&"- ".repeat(100_000)).unwrap_err(),
-        &["invalid YAML"],
-    );
+    let error = Resource::parse(&long_string).unwrap_err();
+    assert_has(error, &["Limit::YamlNodes"]);
+
+    let error = Resource::parse(&"[".repeat(100_000)).unwrap_err();
+    assert_has(error, &["recursion limit"]);
+    let error = Resource::parse(&"- ".repeat(100_000)).unwrap_err();
+    assert_has(error, &["invalid YAML"]);
+
     let small = Validator::builder().limit(Limit::FileBytes, 10).build();
-    assert_has(
-        FileClient::new(["tests/fixtures/listeners/rds.json"], small).unwrap_err(),
-        &["more than 10 bytes"],
-    );
+    let error = FileClient::new(["tests/fixtures/listeners/rds.json"], small).unwrap_err();
+    assert_has(error, &["more than 10 bytes"]);
 }
 
 #[test]
@@ -323,6 +293,7 @@ fn fields_that_are_read_without_prost_follow_protobufs_rules() {
             [Resource::from(spec()).bytes(), &fields.concat()].concat(),
         ))
     };
+
     // The last occurrence of a scalar counts, and those of a message are merged.
     let merged = with(&[
         field(25, &field(3, &filter)),
@@ -334,7 +305,8 @@ fn fields_that_are_read_without_prost_follow_protobufs_rules() {
 
     let of_filter = |filter: &[&[u8]]| field(3, &field(3, &filter.concat()));
     // Field 99 as a group.
-    let (begin, end) = (vec![0x9b, 0x06], vec![0x9c, 0x06]);
+    let begin = vec![0x9b, 0x06];
+    let end = vec![0x9c, 0x06];
     assert!(with(&[begin.clone(), end.clone(), of_filter(&[&filter])]).is_ok());
     for (fields, cause) in [
         (vec![begin, of_filter(&[&filter]), end], "failed to decode"),

@@ -26,11 +26,10 @@ struct Bare {
 
 fn bare(builder: ListenerBuilder, address: &str) -> Bare {
     let identity = Authority::new().issue(&["localhost", FRONTEND]);
-    let xds = MemoryClient::new(
-        Validator::builder()
-            .certificate_provider("default", identity.clone())
-            .build(),
-    );
+    let validator = Validator::builder()
+        .certificate_provider("default", identity.clone())
+        .build();
+    let xds = MemoryClient::new(validator);
     let listener = builder.build(bind(address), xds.clone()).unwrap();
     Bare {
         handle: listener.handle(),
@@ -42,13 +41,9 @@ fn bare(builder: ListenerBuilder, address: &str) -> Bare {
 }
 
 async fn apply(xds: &MemoryClient, handle: &ListenerHandle, chain: ChainSpec) {
-    handle
-        .active(
-            &xds.set(ListenerSpec::new(handle.status().address()).chain(chain))
-                .unwrap(),
-        )
-        .await
-        .unwrap();
+    let spec = ListenerSpec::new(handle.status().address()).chain(chain);
+    let version = xds.set(spec).unwrap();
+    handle.active(&version).await.unwrap();
 }
 
 fn reporting() -> (
@@ -56,10 +51,9 @@ fn reporting() -> (
     tokio::sync::mpsc::UnboundedReceiver<Status>,
 ) {
     let (sender, changes) = tokio::sync::mpsc::unbounded_channel();
-    (
-        XdsListener::builder().on_mode_change(move |status| _ = sender.send(status.clone())),
-        changes,
-    )
+    let builder =
+        XdsListener::builder().on_mode_change(move |status| _ = sender.send(status.clone()));
+    (builder, changes)
 }
 
 #[tokio::test]
@@ -71,17 +65,15 @@ async fn outside_serving_clients_are_closed_without_a_byte_though_nobody_accepts
         address,
         ..
     } = bare(XdsListener::builder(), "127.0.0.1:0");
+
     assert_eq!(handle.status().mode(), Mode::Starting);
-    assert_eq!(
-        rest_of(TcpStream::connect(address).await.unwrap()).await,
-        b""
-    );
+    let client = TcpStream::connect(address).await.unwrap();
+    assert_eq!(rest_of(client).await, b"");
+
     xds.remove(&xds.listener_name(address).unwrap());
     assert_eq!(not_serving(&handle).await.kind(), ErrorKind::NotFound);
-    assert_eq!(
-        rest_of(TcpStream::connect(address).await.unwrap()).await,
-        b""
-    );
+    let client = TcpStream::connect(address).await.unwrap();
+    assert_eq!(rest_of(client).await, b"");
     assert_eq!(handle.stats().connections.refused["not_serving"], 2);
 }
 
@@ -95,13 +87,13 @@ async fn any_protocol_can_run_on_a_connection_that_knows_its_chain() {
         ..
     } = bare(XdsListener::builder(), "127.0.0.1:0");
     apply(&xds, &handle, ChainSpec::new("only")).await;
+
     let mut client = TcpStream::connect(address).await.unwrap();
     let mut connection = listener.accept().await.unwrap();
     let info = connection.info().clone();
-    assert_eq!(
-        (info.chain_name(), info.local_addr(), info.remote_addr()),
-        ("only", address, client.local_addr().unwrap())
-    );
+    assert_eq!(info.chain_name(), "only");
+    assert_eq!(info.local_addr(), address);
+    assert_eq!(info.remote_addr(), client.local_addr().unwrap());
     client.write_u8(7).await.unwrap();
     assert_eq!(connection.read_u8().await.unwrap(), 7);
 
@@ -110,6 +102,8 @@ async fn any_protocol_can_run_on_a_connection_that_knows_its_chain() {
     info.draining().await;
     connection.write_u8(8).await.unwrap();
     assert_eq!(client.read_u8().await.unwrap(), 8);
+
+    // Past the default grace time of 600 seconds.
     let (read, ()) = tokio::join!(connection.read_u8(), skip(601 * SECOND));
     assert_eq!(
         read.unwrap_err().kind(),
@@ -131,19 +125,15 @@ async fn connection_that_would_now_be_refused_fails_at_once_unless_its_owner_dra
         TcpStream::connect(address).await.unwrap(),
         TcpStream::connect(address).await.unwrap(),
     ];
-    let (mut ordinary, mut drained) = (
-        listener.accept().await.unwrap(),
-        listener.accept().await.unwrap(),
-    );
+    let mut ordinary = listener.accept().await.unwrap();
+    let mut drained = listener.accept().await.unwrap();
     drained.take_over_drain();
-    apply(
-        &xds,
-        &handle,
-        ChainSpec::new("a").rbac("authz", RbacSpec::allow()),
-    )
-    .await;
+
+    let deny_all = ChainSpec::new("a").rbac("authz", RbacSpec::allow());
+    apply(&xds, &handle, deny_all).await;
     assert!(ordinary.write_u8(1).await.is_err());
-    assert!(drained.info().is_draining() && drained.write_u8(1).await.is_ok());
+    assert!(drained.info().is_draining());
+    assert!(drained.write_u8(1).await.is_ok());
 }
 
 #[tokio::test]
@@ -156,6 +146,7 @@ async fn bare_listener_closes_what_it_would_leave_unprotected_and_says_why() {
         address,
         ..
     } = bare(XdsListener::builder(), "127.0.0.1:0");
+
     for chain in [
         ChainSpec::new("a").tls("default"),
         ChainSpec::new("a").rbac("authz", RbacSpec::deny()),
@@ -166,6 +157,7 @@ async fn bare_listener_closes_what_it_would_leave_unprotected_and_says_why() {
             sent = rest_of(TcpStream::connect(address).await.unwrap()) => assert_eq!(sent, b""),
         }
     }
+
     assert_has(
         logs.text(),
         &["its chain requires TLS", "its chain has RBAC"],
@@ -183,11 +175,14 @@ async fn accept_is_cancel_safe_even_during_a_handshake() {
         identity,
     } = bare(builder, "127.0.0.1:0");
     apply(&xds, &handle, ChainSpec::new("a").mtls("default")).await;
+
     let dial = Dial::to(address).identity(&identity);
     let _clients: Vec<_> = (0..10)
         .map(|_| dial.clone())
         .map(|dial| tokio::spawn(async move { dial.connect().await }))
         .collect();
+
+    // The yield cancels each `accept` that is not ready at once.
     let mut accepted = Vec::new();
     while accepted.len() < 10 {
         tokio::select! {
@@ -196,11 +191,10 @@ async fn accept_is_cancel_safe_even_during_a_handshake() {
             () = tokio::task::yield_now() => {}
         }
     }
-    assert!(
-        accepted
-            .iter()
-            .all(|connection| connection.info().spiffe_id() == Some(FRONTEND))
-    );
+
+    for connection in &accepted {
+        assert_eq!(connection.info().spiffe_id(), Some(FRONTEND));
+    }
 }
 
 #[tokio::test]
@@ -215,11 +209,13 @@ async fn plain_tonic_server_serves_the_incoming_stream() {
     let server = tonic::transport::Server::builder().add_service(EchoServer(describe_or_echo));
     tokio::spawn(server.serve_with_incoming(listener.into_incoming()));
     apply(&xds, &handle, ChainSpec::new("a")).await;
+
     let mut client = Dial::to(address).connect().await.unwrap();
     assert_eq!(
         client.ask("addresses?").await,
         format!("{} {address}", client.local)
     );
+
     xds.remove(&xds.listener_name(address).unwrap());
     client.closed().await;
 }
@@ -241,31 +237,25 @@ async fn policy_layer_gives_a_plain_tonic_server_mtls_and_the_newest_rbac() {
             .add_service(EchoServer(describe_or_echo))
     };
     tokio::spawn(server().serve_with_incoming(incoming));
+
     let chain = |rbac| ChainSpec::new("a").mtls("default").rbac("authz", rbac);
-    apply(
-        &xds,
-        &handle,
-        chain(RbacSpec::allow().policy("p", PolicySpec::any().principal(FRONTEND))),
-    )
-    .await;
-    let client = Dial::to(address)
-        .identity(&identity)
-        .connect()
-        .await
-        .unwrap();
+    let only_frontend = RbacSpec::allow().policy("p", PolicySpec::any().principal(FRONTEND));
+    apply(&xds, &handle, chain(only_frontend)).await;
+    let frontend = Dial::to(address).identity(&identity);
+    let client = frontend.connect().await.unwrap();
     assert_eq!(
         client.ask("addresses?").await,
         format!("{} {address}", client.local)
     );
     assert_eq!(client.ask("certs?").await, "Some(1)");
+
     apply(&xds, &handle, chain(RbacSpec::allow())).await;
     assert_eq!(client.code(&Call::unary()).await, Code::PermissionDenied);
 
     let elsewhere = bind("127.0.0.1:0");
     let dial = Dial::to(elsewhere.local_addr().unwrap());
-    tokio::spawn(
-        server().serve_with_incoming(tonic::transport::server::TcpIncoming::from(elsewhere)),
-    );
+    let plain_incoming = tonic::transport::server::TcpIncoming::from(elsewhere);
+    tokio::spawn(server().serve_with_incoming(plain_incoming));
     assert_eq!(
         dial.code(&Call::unary()).await,
         Some(Code::PermissionDenied)
@@ -282,22 +272,21 @@ async fn policy_layer_stops_admitting_five_seconds_into_a_drain_that_was_taken_o
         ..
     } = bare(XdsListener::builder(), "127.0.0.1:0");
     let (policy, incoming) = PolicyLayer::split(listener);
-    let incoming = incoming
-        .map(|accepted| accepted.inspect(|connection| connection.get_ref().take_over_drain()));
-    tokio::spawn(
-        tonic::transport::Server::builder()
-            .layer(policy)
-            .add_service(EchoServer::default())
-            .serve_with_incoming(incoming),
-    );
+    let incoming = incoming.map(|accepted| {
+        if let Ok(connection) = &accepted {
+            connection.get_ref().take_over_drain();
+        }
+        accepted
+    });
+    let server = tonic::transport::Server::builder()
+        .layer(policy)
+        .add_service(EchoServer::default());
+    tokio::spawn(server.serve_with_incoming(incoming));
     apply(&xds, &handle, ChainSpec::new("a")).await;
     let client = Dial::to(address).connect().await.unwrap();
-    apply(
-        &xds,
-        &handle,
-        ChainSpec::new("a").rbac("authz", RbacSpec::allow()),
-    )
-    .await;
+
+    let deny_all = ChainSpec::new("a").rbac("authz", RbacSpec::allow());
+    apply(&xds, &handle, deny_all).await;
     assert_eq!(client.code(&Call::unary()).await, Code::Ok);
     skip(6 * SECOND).await;
     assert_eq!(client.code(&Call::unary()).await, Code::Unavailable);
@@ -323,18 +312,16 @@ async fn address_is_compared_by_value_and_port_zero_matches_any() {
                 "grpc/server?xds.resource.listening_address={address}"
             )]
         );
+
         let mut listener = json::listener(address, json!([json::chain(json!({}))]));
-        listener["address"]["socketAddress"] =
-            json!({"address": written, "portValue": if any_port { 0 } else { address.port() }});
+        let port = if any_port { 0 } else { address.port() };
+        listener["address"]["socketAddress"] = json!({"address": written, "portValue": port});
         xds.set(json::resource(&listener)).unwrap();
-        assert_eq!(
-            handle
-                .wait_for(|status| status.mode() != Mode::Starting)
-                .await
-                .unwrap()
-                .mode(),
-            Mode::Serving
-        );
+        let status = handle
+            .wait_for(|status| status.mode() != Mode::Starting)
+            .await
+            .unwrap();
+        assert_eq!(status.mode(), Mode::Serving);
     }
 }
 
@@ -343,8 +330,13 @@ async fn listener_for_another_address_or_for_clients_is_not_served_and_the_cause
  {
     let plane = ControlPlane::start().await.unwrap();
     let (address, handle) = serve(plane.client(), "127.0.0.1:0");
-    let at = |ip: &str, port: Option<u16>| json!({"address": {"socketAddress": {"address": ip, "portValue": port}}});
+    let at = |ip: &str, port: Option<u16>| {
+        json!({
+            "address": {"socketAddress": {"address": ip, "portValue": port}},
+        })
+    };
     let port = Some(address.port());
+
     for (fields, meant_for) in [
         (
             at("127.0.0.9", port),
@@ -360,10 +352,9 @@ async fn listener_for_another_address_or_for_clients_is_not_served_and_the_cause
             json::listener(address, json!([json::chain(json!({}))])),
             fields,
         );
-        assert_eq!(
-            plane.reply(&plane.set(json::resource(&listener))).await,
-            Ok(())
-        );
+        let version = plane.set(json::resource(&listener));
+        assert_eq!(plane.reply(&version).await, Ok(()));
+
         let status = handle
             .wait_for(|status| {
                 status
@@ -399,21 +390,20 @@ async fn callback_hears_each_change_once_in_order_and_nothing_after_close() {
     } = bare(builder, "127.0.0.1:0");
     assert!(xds.set(ListenerSpec::new(address)).is_err());
     let first = changes.recv().await.unwrap();
-    assert_eq!((first.address(), first.mode()), (address, Mode::NotServing));
+    assert_eq!(first.address(), address);
+    assert_eq!(first.mode(), Mode::NotServing);
     assert_has(first.cause().unwrap(), &["filter_chains: it is empty"]);
 
     for name in ["a", "b", "c"] {
         apply(&xds, &handle, ChainSpec::new(name)).await;
     }
     assert!(xds.set(ListenerSpec::new(address)).is_err());
-    assert_eq!(
-        handle
-            .wait_for(|status| status.ambient_error().is_some())
-            .await
-            .unwrap()
-            .mode(),
-        Mode::Serving
-    );
+    let status = handle
+        .wait_for(|status| status.ambient_error().is_some())
+        .await
+        .unwrap();
+    assert_eq!(status.mode(), Mode::Serving);
+
     xds.remove(&xds.listener_name(address).unwrap());
     assert_eq!(changes.recv().await.unwrap().mode(), Mode::Serving);
     assert_eq!(
@@ -435,38 +425,38 @@ async fn callback_hears_each_change_once_in_order_and_nothing_after_close() {
 
 #[tokio::test]
 async fn blocked_or_panicking_callback_harms_nothing_and_gets_the_newest_changes() {
-    let ((release, blocked), (sender, mut seen)) = (
-        mpsc::channel::<()>(),
-        tokio::sync::mpsc::unbounded_channel(),
-    );
+    let (release, blocked) = mpsc::channel::<()>();
+    let (sender, mut seen) = tokio::sync::mpsc::unbounded_channel();
     let rig = Rig::with(XdsListener::builder().on_mode_change(move |status| {
         let _ = blocked.recv();
         sender.send(status.version().map(str::to_owned)).unwrap();
         std::panic::resume_unwind(Box::new("the callback panics"));
     }))
     .await;
+
     for _ in 0..100 {
         rig.delete().await;
         rig.apply_chain(ChainSpec::new("a")).await;
     }
     assert_eq!(rig.connect().await.ask("hello").await, "hello");
+
     drop(release);
     let mut calls = 1;
     while seen.recv().await.unwrap().as_deref() != Some("100") {
         calls += 1;
     }
+    // At most the call that was blocked and the 64 changes that the queue holds.
     assert!((2..=65).contains(&calls), "{calls}");
 }
 
 #[tokio::test]
 async fn chains_are_chosen_by_address_and_a_miss_closes_only_that_connection() {
     let logs = Logs::capture();
-    let rig = Setup {
+    let setup = Setup {
         bind: "[::]:0",
         ..Setup::default()
-    }
-    .start()
-    .await;
+    };
+    let rig = setup.start().await;
     let chains = [
         ChainSpec::new("near")
             .destination("127.0.0.2/32")
@@ -476,20 +466,13 @@ async fn chains_are_chosen_by_address_and_a_miss_closes_only_that_connection() {
     ];
     rig.apply(chains.into_iter().fold(rig.spec(), ListenerSpec::chain))
         .await;
-    assert_eq!(
-        rig.dial().at("127.0.0.2").from("127.0.0.7").chain().await,
-        None
-    );
+
+    let outside = rig.dial().at("127.0.0.2").from("127.0.0.7");
+    assert_eq!(outside.chain().await, None);
     assert_has(logs.text(), &["removed by source_prefix_ranges"]);
-    assert_eq!(
-        rig.dial()
-            .at("127.0.0.2")
-            .from("127.0.0.9")
-            .chain()
-            .await
-            .unwrap(),
-        "near"
-    );
+
+    let inside = rig.dial().at("127.0.0.2").from("127.0.0.9");
+    assert_eq!(inside.chain().await.unwrap(), "near");
     assert_eq!(rig.dial().chain().await.unwrap(), "v4");
     assert_eq!(rig.dial().at("::1").chain().await.unwrap(), "v6");
 }
@@ -499,10 +482,9 @@ async fn new_listener_waits_for_its_routes_and_route_updates_drain_nobody() {
     let rig = Rig::start().await;
     let routes = |host| RoutesSpec::new("r").host(host, [RouteSpec::prefix("/")]);
     rig.apply_chain(ChainSpec::new("old")).await;
-    let version = rig
-        .xds
-        .set(rig.spec().chain(ChainSpec::new("new").rds("r")))
-        .unwrap();
+
+    let spec = rig.spec().chain(ChainSpec::new("new").rds("r"));
+    let version = rig.xds.set(spec).unwrap();
     until(async || rig.xds.watched().contains(&"r".into())).await;
     assert_eq!(rig.dial().chain().await.unwrap(), "old");
     rig.xds.set(routes("echo.test")).unwrap();
@@ -522,17 +504,17 @@ async fn new_listener_waits_for_its_routes_and_route_updates_drain_nobody() {
     );
     assert!(client.is_undisturbed().await);
 
-    let version = rig
-        .xds
-        .set(rig.spec().chain(ChainSpec::new("new").rds("never")))
-        .unwrap();
+    let spec = rig.spec().chain(ChainSpec::new("new").rds("never"));
+    let version = rig.xds.set(spec).unwrap();
     until(async || rig.xds.watched().contains(&"never".into())).await;
+    // Past the default warming timeout.
     skip(61 * SECOND).await;
     rig.handle.active(&version).await.unwrap();
     assert_eq!(
         rig.dial().code(&Call::unary()).await,
         Some(Code::Unavailable)
     );
+
     rig.delete().await;
     until(async || rig.xds.watched().len() == 1).await;
 }
@@ -559,14 +541,13 @@ async fn client_that_panics_stops_the_listener_instead_of_freezing_its_policy() 
     let mut listener = XdsListener::new(bind("127.0.0.1:0"), Faulty(sender.clone())).unwrap();
     let spec = ListenerSpec::new(listener.local_addr());
     let send = |chain| {
-        sender.send(
-            Validator::default()
-                .listener(Resource::from(spec.clone().chain(chain)).bytes())
-                .unwrap(),
-        )
+        let resource = Resource::from(spec.clone().chain(chain));
+        let validated = Validator::default().listener(resource.bytes()).unwrap();
+        sender.send(validated)
     };
     send(ChainSpec::new("a"));
     listener.handle().serving().await.unwrap();
+
     send(ChainSpec::new("a").rds("r"));
     assert_has(listener.accept().await.unwrap_err(), &["panicked"]);
     assert_eq!(listener.handle().status().mode(), Mode::NotServing);
@@ -575,11 +556,13 @@ async fn client_that_panics_stops_the_listener_instead_of_freezing_its_policy() 
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn broken_socket_ends_the_stream_and_is_published_as_the_cause() {
-    let (socket, xds) = (bind("127.0.0.1:0"), MemoryClient::default());
+    let socket = bind("127.0.0.1:0");
+    let xds = MemoryClient::default();
     let same_socket = socket2::SockRef::from(&socket).try_clone().unwrap();
     let (builder, mut changes) = reporting();
     let listener = builder.build(socket, xds.clone()).unwrap();
     apply(&xds, &listener.handle(), ChainSpec::new("a")).await;
+
     same_socket.shutdown(std::net::Shutdown::Both).unwrap();
     assert!(listener.into_incoming().next().await.is_none());
     assert_eq!(changes.recv().await.unwrap().mode(), Mode::Serving);
@@ -594,12 +577,12 @@ async fn out_of_descriptors_it_backs_off_says_so_and_recovers() {
     let None = in_child("ulimit -n 100") else {
         return;
     };
-    let (logs, rig) = (Logs::capture(), Rig::start().await);
+    let logs = Logs::capture();
+    let rig = Rig::start().await;
     rig.apply_chain(ChainSpec::new("a")).await;
-    let (earlier, socket) = (
-        rig.connect().await,
-        tokio::net::TcpSocket::new_v4().unwrap(),
-    );
+    let earlier = rig.connect().await;
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+
     let hoard: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
     let began = std::time::Instant::now();
     let waiting = socket.connect(rig.address).await.unwrap();
@@ -613,15 +596,8 @@ async fn out_of_descriptors_it_backs_off_says_so_and_recovers() {
     assert_eq!(earlier.ask("still").await, "still");
 
     drop(hoard);
-    assert_eq!(
-        rig.dial()
-            .handshake(waiting, rig.address)
-            .await
-            .unwrap()
-            .ask("again")
-            .await,
-        "again"
-    );
+    let client = rig.dial().handshake(waiting, rig.address).await.unwrap();
+    assert_eq!(client.ask("again").await, "again");
 }
 
 #[tokio::test]
@@ -632,10 +608,12 @@ async fn shutdown_cuts_a_backoff_short() {
     let mut rig =
         Rig::with(XdsListener::builder().accept_backoff(3600 * SECOND, 3600 * SECOND)).await;
     rig.apply_chain(ChainSpec::new("a")).await;
+
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     let _hoard: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
     let _waiting = socket.connect(rig.address).await.unwrap();
     until(async || rig.handle.stats().accept_errors == 1).await;
+
     rig.stop = None;
     assert_eq!(rig.task.await.unwrap(), Ok(()));
 }
@@ -643,19 +621,21 @@ async fn shutdown_cuts_a_backoff_short() {
 #[tokio::test]
 async fn caps_on_connections_and_handshakes_refuse_at_once_and_name_themselves() {
     let logs = Logs::capture();
-    let rig = Rig::with(
-        XdsListener::builder()
-            .max_connections(2)
-            .max_pending_handshakes(1),
-    )
-    .await;
+    let builder = XdsListener::builder()
+        .max_connections(2)
+        .max_pending_handshakes(1);
+    let rig = Rig::with(builder).await;
     rig.apply_chain(ChainSpec::new("a")).await;
-    let (_first, silent) = (rig.connect().await, rig.dial().tcp().await.unwrap());
+
+    let first = rig.connect().await;
+    let silent = rig.dial().tcp().await.unwrap();
     assert!(rig.dial().is_refused().await);
-    drop(_first);
+
+    drop(first);
     until(async || rig.handle.stats().connections.open == 1).await;
     assert!(rig.dial().is_refused().await);
     assert_has(logs.text(), &["max_connections", "max_pending_handshakes"]);
+
     drop(silent);
     until(async || rig.handle.stats().connections.open == 0).await;
     assert_eq!(rig.connect().await.ask("room").await, "room");
@@ -667,10 +647,9 @@ async fn bind_options_share_a_port_and_choose_the_stacks() {
     let first = shared.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let address = first.local_addr().unwrap();
     assert!(shared.bind(address).is_ok());
-    assert_has(
-        BindOptions::new().bind(address).unwrap_err(),
-        &[&address.to_string()],
-    );
+    let error = BindOptions::new().bind(address).unwrap_err();
+    assert_has(error, &[&address.to_string()]);
+
     for is_dual in [true, false] {
         let socket = BindOptions::new()
             .dual_stack(is_dual)

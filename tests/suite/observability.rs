@@ -18,38 +18,31 @@ pub(crate) fn serve_admin(admin: Admin) -> (SocketAddr, Channel) {
     let incoming =
         tonic::transport::server::TcpIncoming::from(bind("127.0.0.1:0")).with_nodelay(Some(true));
     let address = incoming.local_addr().unwrap();
-    tokio::spawn(
-        tonic::transport::Server::builder()
-            .add_routes(admin.into_routes())
-            .serve_with_incoming(incoming),
-    );
-    (
-        address,
-        Channel::from_shared(format!("http://{address}"))
-            .unwrap()
-            .connect_lazy(),
-    )
+    let server = tonic::transport::Server::builder().add_routes(admin.into_routes());
+    tokio::spawn(server.serve_with_incoming(incoming));
+
+    let channel = Channel::from_shared(format!("http://{address}"))
+        .unwrap()
+        .connect_lazy();
+    (address, channel)
 }
 
 #[tokio::test]
 async fn health_follows_the_mode_and_goes_lame_before_the_socket_closes() {
-    let mut rig = Setup {
+    let setup = Setup {
         server: echo_server(Credentials::xds_only()).lame_duck(30 * SECOND),
         ..Setup::default()
-    }
-    .start()
-    .await;
-    let mut health = HealthClient::new(
-        serve_admin(
-            Admin::new()
-                .listener(rig.handle.clone())
-                .service_name("echo"),
-        )
-        .1,
-    );
+    };
+    let mut rig = setup.start().await;
+    let admin = Admin::new()
+        .listener(rig.handle.clone())
+        .service_name("echo");
+    let (_, channel) = serve_admin(admin);
+    let mut health = HealthClient::new(channel);
     let about = |service: &str| HealthCheckRequest {
         service: service.into(),
     };
+
     assert_eq!(
         health.check(about("other")).await.unwrap_err().code(),
         Code::NotFound
@@ -65,20 +58,14 @@ async fn health_follows_the_mode_and_goes_lame_before_the_socket_closes() {
         unknown.unwrap().unwrap().status(),
         ServingStatus::ServiceUnknown
     );
+
     let mut changes = health.watch(about("")).await.unwrap().into_inner();
     let mut next = async || changes.message().await.unwrap().unwrap().status();
     assert_eq!(next().await, ServingStatus::NotServing);
     rig.apply_chain(ChainSpec::new("a").mtls("default")).await;
     assert_eq!(next().await, ServingStatus::Serving);
-    assert_eq!(
-        health
-            .check(about("echo"))
-            .await
-            .unwrap()
-            .into_inner()
-            .status(),
-        ServingStatus::Serving
-    );
+    let echo = health.check(about("echo")).await.unwrap().into_inner();
+    assert_eq!(echo.status(), ServingStatus::Serving);
 
     rig.stop = None;
     assert_eq!(next().await, ServingStatus::NotServing);
@@ -99,32 +86,27 @@ async fn csds_and_client_metrics_show_the_resource_in_use_and_the_rejected_one()
         good.name(),
         [good.bytes(), &[0xf8, 0x7f, 1]].concat(),
     );
-    plane
-        .reply(&plane.set(with_unknown_field.clone()))
-        .await
-        .unwrap();
-    plane
-        .reply(&plane.set(ListenerSpec::new(address)))
-        .await
-        .unwrap_err();
+    let accepted = plane.set(with_unknown_field.clone());
+    plane.reply(&accepted).await.unwrap();
+    let rejected = plane.set(ListenerSpec::new(address));
+    plane.reply(&rejected).await.unwrap_err();
 
-    let mut csds =
-        ClientStatusDiscoveryServiceClient::new(serve_admin(Admin::new().client(client.clone())).1);
+    let (_, channel) = serve_admin(Admin::new().client(client.clone()));
+    let mut csds = ClientStatusDiscoveryServiceClient::new(channel);
     let fetched = csds
         .fetch_client_status(ClientStatusRequest::default())
         .await
         .unwrap()
         .into_inner();
     let entry = &fetched.config[0].generic_xds_configs[0];
-    assert_eq!(
-        (entry.client_status().as_str_name(), &*entry.version_info),
-        ("NACKED", "1")
-    );
+    assert_eq!(entry.client_status().as_str_name(), "NACKED");
+    assert_eq!(&*entry.version_info, "1");
     assert_eq!(
         entry.xds_config.as_ref().unwrap().value,
         with_unknown_field.bytes()
     );
     assert_eq!(entry.error_state.as_ref().unwrap().version_info, "2");
+
     let requests = [
         ClientStatusRequest::default(),
         ClientStatusRequest {
@@ -143,26 +125,21 @@ async fn csds_and_client_metrics_show_the_resource_in_use_and_the_rejected_one()
         Code::InvalidArgument
     );
 
-    let (stats, listener) = (client.stats(), "envoy.config.listener.v3.Listener");
+    let stats = client.stats();
+    let listener = "envoy.config.listener.v3.Listener";
     let server = &stats.control_planes[plane.server_uri()];
-    assert_eq!(
-        (
-            server.connected,
-            server.failures,
-            server.valid_updates[listener],
-            server.invalid_updates[listener]
-        ),
-        (true, 0, 1, 1)
-    );
-    assert_eq!(
-        (&*stats.resources[0].cache_state, stats.resources[0].count),
-        ("nacked_but_cached", 1)
-    );
+    assert!(server.connected);
+    assert_eq!(server.failures, 0);
+    assert_eq!(server.valid_updates[listener], 1);
+    assert_eq!(server.invalid_updates[listener], 1);
+    assert_eq!(&*stats.resources[0].cache_state, "nacked_but_cached");
+    assert_eq!(stats.resources[0].count, 1);
 }
 
 #[tokio::test]
 async fn counters_are_by_chain_and_policy_and_their_labels_go_with_the_configuration() {
-    let (logs, rig) = (Logs::capture(), Rig::start().await);
+    let logs = Logs::capture();
+    let rig = Rig::start().await;
     let deny = RbacSpec::deny().policy(
         "no\nstreams",
         PolicySpec::any().path(crate::echo::STREAMING),
@@ -172,14 +149,11 @@ async fn counters_are_by_chain_and_policy_and_their_labels_go_with_the_configura
         .source("127.0.0.1/32")
         .rbac("authz", deny)
         .routes(routes);
-    rig.apply(
-        rig.spec().chain(plain).chain(
-            ChainSpec::new("secure")
-                .source("127.0.0.2/32")
-                .tls("default"),
-        ),
-    )
-    .await;
+    let secure = ChainSpec::new("secure")
+        .source("127.0.0.2/32")
+        .tls("default");
+    rig.apply(rig.spec().chain(plain).chain(secure)).await;
+
     let client = rig.connect().await;
     for _ in 0..50 {
         assert_eq!(
@@ -191,25 +165,17 @@ async fn counters_are_by_chain_and_policy_and_their_labels_go_with_the_configura
             Code::Unavailable
         );
     }
-    assert!(
-        rig.dial().from("127.0.0.2").is_refused().await
-            && rig.dial().from("127.0.0.3").is_refused().await
-    );
+    assert!(rig.dial().from("127.0.0.2").is_refused().await);
+    assert!(rig.dial().from("127.0.0.3").is_refused().await);
     until(async || rig.handle.stats().connections.open == 1).await;
 
     let stats = rig.handle.stats();
-    assert_eq!(
-        (stats.mode, stats.rpcs_denied, stats.rpcs_unroutable),
-        (Mode::Serving, 50, 50)
-    );
-    assert_eq!(
-        (
-            &*stats.policies[0].filter,
-            stats.policies[0].policy.as_deref(),
-            stats.policies[0].count
-        ),
-        ("authz", Some("no\nstreams"), 50)
-    );
+    assert_eq!(stats.mode, Mode::Serving);
+    assert_eq!(stats.rpcs_denied, 50);
+    assert_eq!(stats.rpcs_unroutable, 50);
+    assert_eq!(&*stats.policies[0].filter, "authz");
+    assert_eq!(stats.policies[0].policy.as_deref(), Some("no\nstreams"));
+    assert_eq!(stats.policies[0].count, 50);
     let chains: Vec<_> = stats
         .chains
         .iter()
@@ -222,6 +188,7 @@ async fn counters_are_by_chain_and_policy_and_their_labels_go_with_the_configura
             )
         })
         .collect();
+    // The name, then connections accepted, open, and failed in the handshake.
     assert_eq!(chains, [("plain", 1, 1, 0), ("secure", 1, 0, 1)]);
     assert_eq!(stats.connections.refused["no_filter_chain"], 1);
     for event in ["denied an RPC", "could not be routed"] {
@@ -234,29 +201,25 @@ async fn counters_are_by_chain_and_policy_and_their_labels_go_with_the_configura
     rig.apply_chain(ChainSpec::new("new")).await;
     let stats = rig.handle.stats();
     assert_eq!(
-        (
-            stats.chains.keys().collect::<Vec<_>>(),
-            stats.chains["plain"].draining
-        ),
-        (vec![&"plain".to_owned()], 1)
+        stats.chains.keys().collect::<Vec<_>>(),
+        vec![&"plain".to_owned()]
     );
-    assert_eq!(
-        (
-            stats.policies.len(),
-            stats.rpcs_denied,
-            stats.connections.accepted
-        ),
-        (0, 50, 2)
-    );
+    assert_eq!(stats.chains["plain"].draining, 1);
+    assert_eq!(stats.policies.len(), 0);
+    assert_eq!(stats.rpcs_denied, 50);
+    assert_eq!(stats.connections.accepted, 2);
 }
 
 #[tokio::test]
 async fn flapping_mode_is_throttled_but_the_last_change_is_still_logged() {
-    let (logs, rig) = (Logs::capture(), Rig::start().await);
+    let logs = Logs::capture();
+    let rig = Rig::start().await;
     for _ in 0..20 {
         rig.apply_chain(ChainSpec::new("a")).await;
         rig.delete().await;
     }
+
+    // Of the 40 changes, 5 are logged and 35 suppressed.
     assert_eq!(logs.count("serving"), 5);
     skip(11 * SECOND).await;
     logs.wait_for("suppressed=35").await;

@@ -23,10 +23,8 @@ fn open_with(address: std::net::SocketAddr, bytes: &[&[u8]]) -> (Frames, std::ne
     let mut stream = std::net::TcpStream::connect(address).unwrap();
     stream.write_all(&bytes.concat()).unwrap();
     stream.set_nonblocking(true).unwrap();
-    (
-        Frames(TcpStream::from_std(stream.try_clone().unwrap()).unwrap()),
-        stream,
-    )
+    let async_stream = TcpStream::from_std(stream.try_clone().unwrap()).unwrap();
+    (Frames(async_stream), stream)
 }
 
 fn request(is_complete: bool) -> Vec<u8> {
@@ -45,21 +43,16 @@ async fn serving() -> Rig {
 
 #[tokio::test]
 async fn request_that_comes_with_the_preface_is_answered_along_with_the_settings() {
-    let (xds, (sockets, socket), (seen, had_arrived)) =
-        (MemoryClient::default(), mpsc::channel(), mpsc::channel());
+    let xds = MemoryClient::default();
+    let (sockets, socket) = mpsc::channel();
+    let (seen, had_arrived) = mpsc::channel();
     let listener = XdsListener::new(bind("127.0.0.1:0"), xds.clone()).unwrap();
-    let (address, socket) = (
-        listener.local_addr(),
-        Arc::new(parking_lot::Mutex::new(socket)),
-    );
-    listener
-        .handle()
-        .active(
-            &xds.set(ListenerSpec::new(address).chain(ChainSpec::new("a")))
-                .unwrap(),
-        )
-        .await
-        .unwrap();
+    let address = listener.local_addr();
+    let socket = Arc::new(parking_lot::Mutex::new(socket));
+    let spec = ListenerSpec::new(address).chain(ChainSpec::new("a"));
+    let version = xds.set(spec).unwrap();
+    listener.handle().active(&version).await.unwrap();
+
     let service =
         crate::echo::EchoServer::default().map_request(move |request: http::Request<Body>| {
             let client: std::net::TcpStream = socket.lock().recv().unwrap();
@@ -90,6 +83,7 @@ async fn settings_never_wait_for_the_client_or_for_a_handler() {
         client.send(&whole[sent..]).await;
         assert!(client.is_served(1).await, "after {sent} bytes");
     }
+
     let (mut client, _) = open_with(rig.address, &[PREFACE, &request(false)]);
     client.next_of(SETTINGS).await.unwrap();
     assert_eq!(client.next_of(SETTINGS).await.unwrap().flags, END_OR_ACK);
@@ -140,47 +134,35 @@ impl http_body::Body for Endless {
 
 #[tokio::test]
 async fn client_that_never_reads_holds_back_a_response_that_began_in_the_opening() {
-    let (xds, socket, taken) = (
-        MemoryClient::default(),
-        bind("127.0.0.1:0"),
-        Arc::<AtomicUsize>::default(),
-    );
+    let xds = MemoryClient::default();
+    let socket = bind("127.0.0.1:0");
+    let taken = Arc::<AtomicUsize>::default();
     socket2::SockRef::from(&socket)
         .set_send_buffer_size(4096)
         .unwrap();
     let listener = XdsListener::new(socket, xds.clone()).unwrap();
-    let (address, counter) = (listener.local_addr(), taken.clone());
-    listener
-        .handle()
-        .active(
-            &xds.set(ListenerSpec::new(address).chain(ChainSpec::new("a")))
-                .unwrap(),
-        )
-        .await
-        .unwrap();
+    let address = listener.local_addr();
+    let counter = taken.clone();
+    let spec = ListenerSpec::new(address).chain(ChainSpec::new("a"));
+    let version = xds.set(spec).unwrap();
+    listener.handle().active(&version).await.unwrap();
+
     let reply = move |_| {
-        std::future::ready(Ok::<_, Infallible>(http::Response::new(Endless(
-            counter.clone(),
-        ))))
+        let response = http::Response::new(Endless(counter.clone()));
+        std::future::ready(Ok::<_, Infallible>(response))
     };
     let server = XdsServer::builder(Credentials::xds_or_plaintext());
     tokio::spawn(server.serve_service(listener, tower::service_fn(reply), std::future::pending()));
 
     // The largest frames, and windows of 32 MiB.
     let settings = frame(SETTINGS, 0, 0, b"\0\x05\0\xff\xff\xff\0\x04\x02\0\0\0");
-    let (mut client, _) = open_with(
-        address,
-        &[
-            PREFACE,
-            &settings,
-            &frame(WINDOW_UPDATE, 0, 0, b"\x02\0\0\0"),
-            &request(true),
-        ],
-    );
+    let window = frame(WINDOW_UPDATE, 0, 0, b"\x02\0\0\0");
+    let (mut client, _) = open_with(address, &[PREFACE, &settings, &window, &request(true)]);
     for _ in 0..100 {
         client.send(&frame(PING, 0, 0, &[0; 8])).await;
         tokio::task::yield_now().await;
     }
+
     assert!((1..5).contains(&taken.load(Ordering::SeqCst)), "{taken:?}");
     assert_eq!(client.next().await.unwrap().kind, SETTINGS);
     assert!(client.is_served(1).await);

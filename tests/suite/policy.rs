@@ -20,18 +20,12 @@ async fn apply(rig: &Rig, chain: Value) -> Client {
 
 /// Holds one permission against calls that it must match and calls that it must not, under DENY.
 async fn check(rig: &Rig, permission: Value, hits: &[Call], misses: &[Call]) {
-    let client = apply(
-        rig,
-        guarded(&[rules("DENY", permission.clone(), anything())]),
-    )
-    .await;
+    let denying = guarded(&[rules("DENY", permission.clone(), anything())]);
+    let client = apply(rig, denying).await;
     for (calls, is_hit) in [(hits, true), (misses, false)] {
         for call in calls {
-            assert_eq!(
-                client.code(call).await == Code::PermissionDenied,
-                is_hit,
-                "{permission} {call:?}"
-            );
+            let is_denied = client.code(call).await == Code::PermissionDenied;
+            assert_eq!(is_denied, is_hit, "{permission} {call:?}");
         }
     }
 }
@@ -48,6 +42,7 @@ async fn no_spelling_of_a_denied_path_reaches_its_handler() {
         header(":path", json!({"exactMatch": UNARY})),
     ] {
         apply(&rig, guarded(&[rules("DENY", permission, anything())])).await;
+
         let service = "/grpc.examples.echo.Echo";
         let tails = [
             "UnaryEcho",
@@ -68,12 +63,13 @@ async fn no_spelling_of_a_denied_path_reaches_its_handler() {
             "*".into(),
             String::new(),
         ];
-        for path in tails
+        let paths = tails
             .iter()
             .map(|tail| format!("{service}/{tail}"))
             .chain(others)
-            .chain([STREAMING.into()])
-        {
+            .chain([STREAMING.into()]);
+
+        for path in paths {
             for host in [":authority", "host"] {
                 let mut client = Frames::connect(&rig.dial()).await;
                 client.start(1, &path, &[(host, "a")], true).await;
@@ -86,16 +82,17 @@ async fn no_spelling_of_a_denied_path_reaches_its_handler() {
 #[tokio::test]
 async fn routes_rbac_and_the_service_see_one_authority() {
     let rig = Rig::start().await;
-    let nested = json!({"orRules": {"rules": [{"andRules": {"rules": [header("Host", json!({"exactMatch": "admin"}))]}}]}});
+    let admin = header("Host", json!({"exactMatch": "admin"}));
+    let nested = json!({"orRules": {"rules": [{"andRules": {"rules": [admin]}}]}});
     let client = apply(&rig, guarded(&[rules("DENY", nested, anything())])).await;
+
+    let with_host = Call::unary().header("host", "other");
     assert_eq!(
-        client
-            .call(&Call::unary().header("host", "other"), "host?")
-            .await
-            .unwrap(),
+        client.call(&with_host, "host?").await.unwrap(),
         r#"Some("echo.test")"#
     );
     assert_eq!(client.ask("host?").await, "None");
+
     for (headers, is_served) in [
         (&[("host", "other")][..], true),
         (&[("host", "admin")], false),
@@ -114,82 +111,75 @@ async fn routes_rbac_and_the_service_see_one_authority() {
 
 #[tokio::test]
 async fn headers_are_matched_as_a41_says() {
-    let (rig, none) = (Rig::start().await, Call::unary);
+    let rig = Rig::start().await;
+    let none = Call::unary;
     let x = |value: &[u8]| none().header("x", value);
     let bin = |value: &str| none().header("x-bin", value);
-    check(
-        &rig,
-        header("X", json!({"exactMatch": "a,b"})),
-        &[x(b"a").header("x", "b"), x(b"a,b")],
-        &[x(b"a"), x(b"b").header("x", "a")],
-    )
-    .await;
-    check(
-        &rig,
-        header("x-bin", json!({"exactMatch": "YQ"})),
-        &[bin("YQ"), bin("YQ=="), bin("YR")],
-        &[bin("Yg"), bin("a")],
-    )
-    .await;
-    check(
-        &rig,
-        header("x-bin", json!({"exactMatch": "YQ,Yg"})),
-        &[bin("YQ==").header("x-bin", "Yg="), bin("YQ, Yg")],
-        &[bin("YQYg")],
-    )
-    .await;
-    check(
-        &rig,
-        header("x", json!({"suffixMatch": "z"})),
-        &[x(b"\xffz")],
-        &[x(b"z\xff"), none()],
-    )
-    .await;
-    check(
-        &rig,
-        header("x", json!({"presentMatch": true})),
-        &[x(b"")],
-        &[none()],
-    )
-    .await;
-    check(
-        &rig,
-        header("x", json!({"presentMatch": true, "invertMatch": true})),
-        &[none()],
-        &[x(b"")],
-    )
-    .await;
-    check(
-        &rig,
-        header("x", json!({"exactMatch": "a", "invertMatch": true})),
-        &[x(b"b")],
-        &[x(b"a"), none()],
-    )
-    .await;
+
     let missing_is_empty =
         json!({"exactMatch": "a", "invertMatch": true, "treatMissingHeaderAsEmpty": true});
-    check(&rig, header("x", missing_is_empty), &[none()], &[x(b"a")]).await;
-    check(
-        &rig,
-        header("x", json!({"rangeMatch": {"start": -1, "end": 2}})),
-        &[x(b"-1"), x(b"+1")],
-        &[x(b"2"), x(b"1.0"), x(b"")],
-    )
-    .await;
-    check(
-        &rig,
-        header("te", json!({"presentMatch": true})),
-        &[],
-        &[none()],
-    )
-    .await;
-    check(
-        &rig,
-        header(":method", json!({"exactMatch": "POST"})),
-        &[none()],
-        &[],
-    )
-    .await;
+    // The header, its matcher, the calls that match, and those that do not.
+    let cases = [
+        (
+            "X",
+            json!({"exactMatch": "a,b"}),
+            vec![x(b"a").header("x", "b"), x(b"a,b")],
+            vec![x(b"a"), x(b"b").header("x", "a")],
+        ),
+        (
+            "x-bin",
+            json!({"exactMatch": "YQ"}),
+            vec![bin("YQ"), bin("YQ=="), bin("YR")],
+            vec![bin("Yg"), bin("a")],
+        ),
+        (
+            "x-bin",
+            json!({"exactMatch": "YQ,Yg"}),
+            vec![bin("YQ==").header("x-bin", "Yg="), bin("YQ, Yg")],
+            vec![bin("YQYg")],
+        ),
+        (
+            "x",
+            json!({"suffixMatch": "z"}),
+            vec![x(b"\xffz")],
+            vec![x(b"z\xff"), none()],
+        ),
+        (
+            "x",
+            json!({"presentMatch": true}),
+            vec![x(b"")],
+            vec![none()],
+        ),
+        (
+            "x",
+            json!({"presentMatch": true, "invertMatch": true}),
+            vec![none()],
+            vec![x(b"")],
+        ),
+        (
+            "x",
+            json!({"exactMatch": "a", "invertMatch": true}),
+            vec![x(b"b")],
+            vec![x(b"a"), none()],
+        ),
+        ("x", missing_is_empty, vec![none()], vec![x(b"a")]),
+        (
+            "x",
+            json!({"rangeMatch": {"start": -1, "end": 2}}),
+            vec![x(b"-1"), x(b"+1")],
+            vec![x(b"2"), x(b"1.0"), x(b"")],
+        ),
+        ("te", json!({"presentMatch": true}), vec![], vec![none()]),
+        (
+            ":method",
+            json!({"exactMatch": "POST"}),
+            vec![none()],
+            vec![],
+        ),
+    ];
+    for (name, matcher, hits, misses) in cases {
+        check(&rig, header(name, matcher), &hits, &misses).await;
+    }
 }
 
 #[tokio::test]
@@ -215,59 +205,45 @@ async fn uri_templates_match_as_in_envoy() {
             json!({"pathTemplate": template}),
         );
         let calls = |paths: &[&str]| paths.iter().map(|path| Call::to(path)).collect::<Vec<_>>();
-        check(
-            &rig,
-            json!({"uriTemplate": {"typedConfig": config}}),
-            &calls(hits),
-            &calls(misses),
-        )
-        .await;
+        let permission = json!({"uriTemplate": {"typedConfig": config}});
+        check(&rig, permission, &calls(hits), &calls(misses)).await;
     }
 }
 
 #[tokio::test]
 async fn constant_rules_keep_their_place_and_are_reported_once_per_update() {
-    let (logs, rig) = (Logs::capture(), Rig::start().await);
-    let (jwt, call) = (
-        json!({"metadata": {"filter": "envoy.filters.http.jwt_authn"}}),
-        [Call::unary()],
-    );
-    check(
-        &rig,
-        json!({"andRules": {"rules": [anything(), jwt]}}),
-        &[],
-        &call,
-    )
-    .await;
+    let logs = Logs::capture();
+    let rig = Rig::start().await;
+    let jwt = json!({"metadata": {"filter": "envoy.filters.http.jwt_authn"}});
+    let call = [Call::unary()];
+
+    let needs_jwt = json!({"andRules": {"rules": [anything(), jwt]}});
+    check(&rig, needs_jwt, &[], &call).await;
     assert_eq!(logs.count("policy \"p\": it tests metadata"), 1);
     check(&rig, json!({"notRule": jwt}), &call, &[]).await;
     check(&rig, json!({"metadata": {"invert": true}}), &call, &[]).await;
-    check(
-        &rig,
-        json!({"notRule": {"requestedServerName": {"exact": "a"}}}),
-        &call,
-        &[],
-    )
-    .await;
+
+    let other_server_name = json!({"notRule": {"requestedServerName": {"exact": "a"}}});
+    check(&rig, other_server_name, &call, &[]).await;
     assert_eq!(logs.count("it tests requested_server_name"), 1);
+
     check(&rig, json!({"notRule": anything()}), &[], &call).await;
     assert_eq!(logs.count("no longer has parts that cannot work"), 1);
 }
 
 #[tokio::test]
 async fn ipv4_peer_on_a_dual_stack_socket_does_not_escape_an_ipv4_deny() {
-    let rig = Setup {
+    let setup = Setup {
         bind: "[::]:0",
         ..Setup::default()
-    }
-    .start()
-    .await;
+    };
+    let rig = setup.start().await;
     let deny = RbacSpec::deny().policy("secret-name", PolicySpec::any().source("127.0.0.2/32"));
     rig.apply_chain(ChainSpec::new("a").rbac("authz", deny))
         .await;
-    let status = rig
-        .dial()
-        .from("127.0.0.2")
+
+    let denied = rig.dial().from("127.0.0.2");
+    let status = denied
         .connect()
         .await
         .unwrap()
@@ -277,13 +253,9 @@ async fn ipv4_peer_on_a_dual_stack_socket_does_not_escape_an_ipv4_deny() {
     assert_eq!(status.code(), Code::PermissionDenied);
     assert!(!status.message().contains("secret-name"));
     assert_eq!(rig.dial().code(&Call::unary()).await, Some(Code::Ok));
-    check(
-        &rig,
-        json!({"destinationIp": {"addressPrefix": "127.0.0.1", "prefixLen": 32}}),
-        &[Call::unary()],
-        &[],
-    )
-    .await;
+
+    let destination = json!({"destinationIp": {"addressPrefix": "127.0.0.1", "prefixLen": 32}});
+    check(&rig, destination, &[Call::unary()], &[]).await;
 }
 
 #[tokio::test]
@@ -317,25 +289,17 @@ async fn principal_is_the_uris_else_the_dns_names_else_the_subject_else_empty() 
         ),
         (Value::Null, anonymous, true),
     ] {
-        let chain = guarded(&[rules(
-            "ALLOW",
-            anything(),
-            json!({"authenticated": {"principalName": name}}),
-        )]);
-        rig.apply(resource(&listener(
-            rig.address,
-            json!([with(chain, optional.clone())]),
-        )))
-        .await;
-        assert_eq!(
-            dial.code(&Call::unary()).await,
-            Some(if is_match {
-                Code::Ok
-            } else {
-                Code::PermissionDenied
-            }),
-            "{name}"
-        );
+        let principal = json!({"authenticated": {"principalName": name}});
+        let chain = guarded(&[rules("ALLOW", anything(), principal)]);
+        let chains = json!([with(chain, optional.clone())]);
+        rig.apply(resource(&listener(rig.address, chains))).await;
+
+        let expected = if is_match {
+            Code::Ok
+        } else {
+            Code::PermissionDenied
+        };
+        assert_eq!(dial.code(&Call::unary()).await, Some(expected), "{name}");
     }
 }
 
@@ -343,56 +307,34 @@ async fn principal_is_the_uris_else_the_dns_names_else_the_subject_else_empty() 
 async fn routes_hide_binary_headers_skip_what_clients_skip_and_draw_fractions() {
     let rig = Rig::start().await;
     let served = async |routes_: Value, call: &Call, times| {
-        let (client, mut count) = (
-            apply(&rig, chain(json!({"routeConfig": routes(routes_)}))).await,
-            0,
-        );
+        let manager = json!({"routeConfig": routes(routes_)});
+        let client = apply(&rig, chain(manager)).await;
+        let mut count = 0;
         for _ in 0..times {
             count += usize::from(client.code(call).await == Code::Ok);
         }
         count
     };
     let call = Call::unary().header("x-bin", "YQ");
-    assert_eq!(
-        served(
-            json!([route(
-                json!({"prefix": "", "headers": [{"name": "x-bin", "presentMatch": true}]})
-            )]),
-            &call,
-            1
-        )
-        .await,
-        0
-    );
-    assert_eq!(
-        served(
-            json!([route(
-                json!({"prefix": "", "queryParameters": [{"name": "q"}]})
-            )]),
-            &call,
-            1
-        )
-        .await,
-        0
-    );
-    assert_eq!(
-        served(
-            json!([{"match": {"prefix": ""}, "route": {"clusterHeader": "c"}}, route(json!({"prefix": ""}))]),
-            &call,
-            1
-        )
-        .await,
-        1
-    );
-    assert_eq!(
-        served(
-            json!([{"match": {"prefix": ""}, "redirect": {}}, route(json!({"prefix": ""}))]),
-            &call,
-            1
-        )
-        .await,
-        0
-    );
+
+    let by_binary_header =
+        json!({"prefix": "", "headers": [{"name": "x-bin", "presentMatch": true}]});
+    assert_eq!(served(json!([route(by_binary_header)]), &call, 1).await, 0);
+
+    let by_query = json!({"prefix": "", "queryParameters": [{"name": "q"}]});
+    assert_eq!(served(json!([route(by_query)]), &call, 1).await, 0);
+
+    let cluster_header_first = json!([
+        {"match": {"prefix": ""}, "route": {"clusterHeader": "c"}},
+        route(json!({"prefix": ""})),
+    ]);
+    assert_eq!(served(cluster_header_first, &call, 1).await, 1);
+
+    let redirect_first =
+        json!([{"match": {"prefix": ""}, "redirect": {}}, route(json!({"prefix": ""}))]);
+    assert_eq!(served(redirect_first, &call, 1).await, 0);
+
+    // The last column is how many of 200 calls may be served.
     for (numerator, denominator, expected) in [
         (0, "HUNDRED", 0..=0),
         (u32::MAX, "HUNDRED", 200..=200),
@@ -400,11 +342,14 @@ async fn routes_hide_binary_headers_skip_what_clients_skip_and_draw_fractions() 
         (5000, "TEN_THOUSAND", 50..=150),
         (500_000, "MILLION", 50..=150),
     ] {
-        let matcher = json!({"prefix": "", "runtimeFraction": {"defaultValue": {"numerator": numerator, "denominator": denominator}}});
-        assert!(
-            expected.contains(&served(json!([route(matcher)]), &call, 200).await),
-            "{numerator} in {denominator}"
-        );
+        let matcher = json!({
+            "prefix": "",
+            "runtimeFraction": {
+                "defaultValue": {"numerator": numerator, "denominator": denominator},
+            },
+        });
+        let count = served(json!([route(matcher)]), &call, 200).await;
+        assert!(expected.contains(&count), "{numerator} in {denominator}");
     }
 }
 
@@ -420,6 +365,7 @@ async fn override_of_the_wrong_type_fails_rpcs_and_disabled_turns_nothing_off() 
         "envoy.config.route.v3.FilterConfig",
         json!({"config": deny, "disabled": true}),
     );
+
     for (key, config, expected) in [
         ("rbac0", &fault, Code::Unavailable),
         ("router", &fault, Code::Unavailable),
@@ -431,13 +377,9 @@ async fn override_of_the_wrong_type_fails_rpcs_and_disabled_turns_nothing_off() 
             route(json!({"prefix": ""})),
             json!({"typedPerFilterConfig": {key: config}}),
         );
-        let client = apply(
-            &rig,
-            chain(
-                json!({"routeConfig": routes(json!([only])), "httpFilters": filters(&[json!({})])}),
-            ),
-        )
-        .await;
+        let manager =
+            json!({"routeConfig": routes(json!([only])), "httpFilters": filters(&[json!({})])});
+        let client = apply(&rig, chain(manager)).await;
         assert_eq!(
             client.code(&Call::unary()).await,
             expected,
@@ -468,7 +410,10 @@ fn audited(condition: &str, logger: Value) -> Value {
         json!({"urlPath": {"path": {"exact": UNARY}}}),
         anything(),
     );
-    config["rules"]["auditLoggingOptions"] = json!({"auditCondition": condition, "loggerConfigs": [{"auditLogger": {"typedConfig": logger}}]});
+    config["rules"]["auditLoggingOptions"] = json!({
+        "auditCondition": condition,
+        "loggerConfigs": [{"auditLogger": {"typedConfig": logger}}],
+    });
     guarded(&[config])
 }
 
@@ -482,22 +427,21 @@ async fn users_audit_logger_gets_its_configuration_and_the_decisions_asked_for()
             Ok(Recorder(config.into(), sender.clone()))
         }
     };
-    let rig = Setup {
+    let setup = Setup {
         validator: Validator::builder().audit_logger("mine", factory),
         ..Setup::default()
-    }
-    .start()
-    .await;
+    };
+    let rig = setup.start().await;
+
     let logger = |value| {
         any(
             "udpa.type.v1.TypedStruct",
             json!({"typeUrl": "example/mine", "value": value}),
         )
     };
-    let (allowed, denied) = (
-        format!("{{\"n\":1}} {UNARY} p true"),
-        format!("{{\"n\":1}} {STREAMING}  false"),
-    );
+    let allowed = format!("{{\"n\":1}} {UNARY} p true");
+    let denied = format!("{{\"n\":1}} {STREAMING}  false");
+
     for (condition, expected) in [
         ("NONE", vec![]),
         ("ON_ALLOW", vec![&allowed]),
@@ -505,30 +449,21 @@ async fn users_audit_logger_gets_its_configuration_and_the_decisions_asked_for()
         ("ON_DENY_AND_ALLOW", vec![&allowed, &denied]),
     ] {
         let client = apply(&rig, audited(condition, logger(json!({"n": 1})))).await;
+        assert_eq!(client.code(&Call::unary()).await, Code::Ok);
         assert_eq!(
-            (
-                client.code(&Call::unary()).await,
-                client.code(&Call::streaming()).await
-            ),
-            (Code::Ok, Code::PermissionDenied)
+            client.code(&Call::streaming()).await,
+            Code::PermissionDenied
         );
-        assert_eq!(
-            entries
-                .try_iter()
-                .collect::<Vec<_>>()
-                .iter()
-                .collect::<Vec<_>>(),
-            expected
-        );
+        let logged: Vec<_> = entries.try_iter().collect();
+        assert_eq!(logged.iter().collect::<Vec<_>>(), expected);
     }
+
     let bad = listener(
         rig.address,
         json!([audited("NONE", logger(json!({"bad": true})))]),
     );
-    assert_has(
-        rig.xds.set(resource(&bad)).unwrap_err(),
-        &["rejects its configuration: no good"],
-    );
+    let error = rig.xds.set(resource(&bad)).unwrap_err();
+    assert_has(error, &["rejects its configuration: no good"]);
 }
 
 #[tokio::test]
@@ -536,16 +471,16 @@ async fn stdout_logger_writes_a_json_line_for_each_decision() {
     let folder = tempfile::tempdir().unwrap();
     let path = std::env::var("AUDIT").unwrap_or(write(&folder, "stdout", ""));
     let entry = || {
-        std::fs::read_to_string(&path)
-            .unwrap()
-            .lines()
+        let text = std::fs::read_to_string(&path).unwrap();
+        text.lines()
             .find_map(|line| Some(line[line.find("{\"grpc_audit")?..].to_owned()))
     };
-    if in_child(&format!(
+
+    // The child serves, with its stdout copied to the file. The parent then checks the entry.
+    let copy_stdout = format!(
         "export AUDIT={path}; mkfifo {path}.pipe; tee {path} <{path}.pipe & exec >{path}.pipe"
-    ))
-    .is_none()
-    {
+    );
+    if in_child(&copy_stdout).is_none() {
         let rig = Rig::start().await;
         let logger = any(
             "envoy.extensions.rbac.audit_loggers.stream.v3.StdoutAuditLog",
@@ -563,13 +498,21 @@ async fn stdout_logger_writes_a_json_line_for_each_decision() {
         );
         return until(async || entry().is_some()).await;
     }
+
     let mut entry =
         serde_json::from_str::<Value>(&entry().unwrap()).unwrap()["grpc_audit_log"].take();
     assert_eq!(
         entry["timestamp"].take().as_str().unwrap().len(),
         "2030-01-01T00:00:00.000000000Z".len()
     );
-    let expected = json!({"timestamp": null, "rpc_method": "/a\"b", "principal": FRONTEND, "policy_name": "", "matched_rule": "", "authorized": false});
+    let expected = json!({
+        "timestamp": null,
+        "rpc_method": "/a\"b",
+        "principal": FRONTEND,
+        "policy_name": "",
+        "matched_rule": "",
+        "authorized": false,
+    });
     assert_eq!(entry, expected);
 }
 
@@ -579,29 +522,35 @@ async fn each_of_many_policies_decides_the_request_that_only_it_matches() {
     // The first is for requests without the header.
     let value = |n: usize| if n == 0 { String::new() } else { n.to_string() };
     let policies = (0..200).map(|n| {
-        let header = json!({"name": "x", "stringMatch": {"exact": value(n)}, "treatMissingHeaderAsEmpty": true});
+        let header = json!({
+            "name": "x",
+            "stringMatch": {"exact": value(n)},
+            "treatMissingHeaderAsEmpty": true,
+        });
         let source = json!({"addressPrefix": format!("127.0.0.{}", 1 + n % 3), "prefixLen": 32});
-        (format!("{n:03}"), json!({"permissions": [{"header": header}], "principals": [{"directRemoteIp": source}]}))
+        (
+            format!("{n:03}"),
+            json!({
+                "permissions": [{"header": header}],
+                "principals": [{"directRemoteIp": source}],
+            }),
+        )
     });
-    let client = apply(
-        &rig,
-        guarded(&[json!({"rules": {"action": "DENY", "policies": Value::from_iter(policies)}})]),
-    )
-    .await;
+    let rbac = json!({"rules": {"action": "DENY", "policies": Value::from_iter(policies)}});
+    let client = apply(&rig, guarded(&[rbac])).await;
+
+    // The client is 127.0.0.1, which is the source of every third policy.
     for n in 0..200 {
         let call = if n == 0 {
             Call::unary()
         } else {
             Call::unary().header("x", value(n))
         };
-        assert_eq!(
-            client.code(&call).await,
-            if n % 3 == 0 {
-                Code::PermissionDenied
-            } else {
-                Code::Ok
-            },
-            "{n}"
-        );
+        let expected = if n % 3 == 0 {
+            Code::PermissionDenied
+        } else {
+            Code::Ok
+        };
+        assert_eq!(client.code(&call).await, expected, "{n}");
     }
 }

@@ -72,12 +72,11 @@ impl Generator {
     }
 
     fn string(&mut self, texts: &[&'static str]) -> Value {
-        match (
-            self.pick(&[
-                "exact", "exact", "prefix", "prefix", "suffix", "contains", "regex",
-            ]),
-            self.pick(texts),
-        ) {
+        let kind = self.pick(&[
+            "exact", "exact", "prefix", "prefix", "suffix", "contains", "regex",
+        ]);
+        let text = self.pick(texts);
+        match (kind, text) {
             ("regex", _) => {
                 json!({"safeRegex": {"regex": REGEXES[self.rng.usize(..REGEXES.len())].0}})
             }
@@ -100,10 +99,12 @@ impl Generator {
                 json!({"stringMatch": self.string(VALUES)}),
             ),
         };
-        with(
-            matcher,
-            json!({"name": name, "invertMatch": self.one_in(4), "treatMissingHeaderAsEmpty": self.one_in(4)}),
-        )
+        let common = json!({
+            "name": name,
+            "invertMatch": self.one_in(4),
+            "treatMissingHeaderAsEmpty": self.one_in(4),
+        });
+        with(matcher, common)
     }
 
     fn rule(&mut self, is_principal: bool, depth: u32) -> Value {
@@ -112,12 +113,15 @@ impl Generator {
         } else {
             (["andRules", "orRules", "notRule"], "rules")
         };
-        let range = json!({"addressPrefix": self.pick(&["127.0.0.1", "127.0.0.2", "::1"]), "prefixLen": self.rng.u32(30..34)});
+        let range = json!({
+            "addressPrefix": self.pick(&["127.0.0.1", "127.0.0.2", "::1"]),
+            "prefixLen": self.rng.u32(30..34),
+        });
         let port = u32::from(self.port) + self.rng.u32(..3) - 1;
-        match (
-            self.rng.u32(if depth == 0 { 4..15 } else { 0..15 }),
-            is_principal,
-        ) {
+
+        // Kinds 0 to 3 contain other rules, so they are left out at the bottom.
+        let kind = self.rng.u32(if depth == 0 { 4..15 } else { 0..15 });
+        match (kind, is_principal) {
             (0 | 1, _) => {
                 json!({and: {list: self.some(1..4, |g| g.rule(is_principal, depth - 1))}})
             }
@@ -148,7 +152,11 @@ impl Generator {
         } else {
             16
         };
-        let policies = self.some(0..most, |g| json!({"permissions": g.some(1..3, |g| g.rule(false, 2)), "principals": g.some(1..3, |g| g.rule(true, 2))}));
+        let policies = self.some(0..most, |g| {
+            let permissions = g.some(1..3, |g| g.rule(false, 2));
+            let principals = g.some(1..3, |g| g.rule(true, 2));
+            json!({"permissions": permissions, "principals": principals})
+        });
         let policies: BTreeMap<_, _> = policies
             .into_iter()
             .map(|policy| (self.rng.u32(..1000).to_string(), policy))
@@ -162,17 +170,12 @@ impl Generator {
             .filter(|_| self.one_in(9))
             .collect();
         let entries = keys.into_iter().map(|key| {
-            (
-                key,
-                any(
-                    RBAC_OVERRIDE,
-                    if self.one_in(3) {
-                        json!({})
-                    } else {
-                        json!({"rbac": self.rbac()})
-                    },
-                ),
-            )
+            let config = if self.one_in(3) {
+                json!({})
+            } else {
+                json!({"rbac": self.rbac()})
+            };
+            (key, any(RBAC_OVERRIDE, config))
         });
         Value::from_iter(entries)
     }
@@ -196,22 +199,35 @@ impl Generator {
         } else {
             "nonForwardingAction"
         };
-        json!({"name": self.rng.u32(..).to_string(), "match": matcher, action: {}, "typedPerFilterConfig": self.overrides()})
+        json!({
+            "name": self.rng.u32(..).to_string(),
+            "match": matcher,
+            action: {},
+            "typedPerFilterConfig": self.overrides(),
+        })
     }
 
     fn manager(&mut self) -> Value {
         let hosts = self.some(1..5, |g| {
             let domains = g.some(1..3, |g| g.pick(DOMAINS).into());
-            json!({"domains": domains, "routes": g.some(1..10, Self::route), "typedPerFilterConfig": g.overrides()})
+            json!({
+                "domains": domains,
+                "routes": g.some(1..10, Self::route),
+                "typedPerFilterConfig": g.overrides(),
+            })
         });
-        json!({"routeConfig": {"virtualHosts": hosts}, "httpFilters": filters(&self.some(0..3, Self::rbac))})
+        json!({
+            "routeConfig": {"virtualHosts": hosts},
+            "httpFilters": filters(&self.some(0..3, Self::rbac)),
+        })
     }
 
     fn call(&mut self) -> Call {
-        let call = Call::to(self.pick(PATHS)).authority(self.pick(HOSTS));
-        (0..self.rng.u32(..4)).fold(call, |call, _| {
-            call.header(self.pick(&["x", "y"]), self.pick(VALUES))
-        })
+        let mut call = Call::to(self.pick(PATHS)).authority(self.pick(HOSTS));
+        for _ in 0..self.rng.u32(..4) {
+            call = call.header(self.pick(&["x", "y"]), self.pick(VALUES));
+        }
+        call
     }
 }
 
@@ -229,7 +245,8 @@ fn items(list: &Value) -> &[Value] {
 
 fn string_matches(matcher: &Value, value: &str) -> bool {
     if let Some(pattern) = matcher["safeRegex"]["regex"].as_str() {
-        return REGEXES.iter().find(|regex| regex.0 == pattern).unwrap().1(value);
+        let (_, meaning) = REGEXES.iter().find(|regex| regex.0 == pattern).unwrap();
+        return meaning(value);
     }
     let fold = |text: &str| {
         if matcher["ignoreCase"] == true || matcher["caseSensitive"] == false {
@@ -238,7 +255,8 @@ fn string_matches(matcher: &Value, value: &str) -> bool {
             text.into()
         }
     };
-    let (value, text) = (fold(value), |kind: &str| matcher[kind].as_str().map(fold));
+    let value = fold(value);
+    let text = |kind: &str| matcher[kind].as_str().map(fold);
     text("exact")
         .or(text("path"))
         .is_some_and(|text| value == text)
@@ -253,8 +271,9 @@ fn in_range(range: &Value, ip: IpAddr) -> bool {
     else {
         return false;
     };
-    (prefix.to_bits() ^ ip.to_bits()).leading_zeros()
-        >= range["prefixLen"].as_u64().unwrap().min(32) as u32
+    let common_bits = (prefix.to_bits() ^ ip.to_bits()).leading_zeros();
+    let length = range["prefixLen"].as_u64().unwrap().min(32) as u32;
+    common_bits >= length
 }
 
 fn between(range: &Value, number: i64) -> bool {
@@ -275,18 +294,20 @@ impl Model<'_> {
                 .map(|header| str::from_utf8(&header.1).unwrap())
                 .collect(),
         };
-        let (value, inverts) = (values.join(","), matcher["invertMatch"] == true);
+        let value = values.join(",");
+        let inverts = matcher["invertMatch"] == true;
         if values.is_empty() && matcher["treatMissingHeaderAsEmpty"] != true {
             return matcher["presentMatch"] == inverts;
         }
+
         let is_in_range = matcher["rangeMatch"].is_object()
             && value
                 .parse()
                 .is_ok_and(|number| between(&matcher["rangeMatch"], number));
-        (matcher["presentMatch"] == true
+        let is_match = matcher["presentMatch"] == true
             || is_in_range
-            || string_matches(&matcher["stringMatch"], &value))
-            != inverts
+            || string_matches(&matcher["stringMatch"], &value);
+        is_match != inverts
     }
 
     fn holds(&self, rule: &Value) -> bool {
@@ -314,6 +335,7 @@ impl Model<'_> {
     /// The verdict, the route, and the policy that matched in the last filter that was asked.
     fn judge(&self, manager: &Value) -> (Verdict, Option<String>, Option<String>) {
         let authority = self.call.authority.to_lowercase();
+        // Exact beats suffix beats prefix beats `*`. Within a kind, the longer domain wins.
         let rank = |domain: &Value| match domain.as_str().unwrap().to_lowercase() {
             domain if domain == authority => Some((3, 0)),
             domain if domain == "*" => Some((0, 0)),
@@ -330,13 +352,16 @@ impl Model<'_> {
                 .filter(|prefix| authority.starts_with(prefix))
                 .map(|_| (1, domain.len())),
         };
+        // Reversed, because `max_by_key` takes the last of equals and the first host must win.
         let hosts = items(&manager["routeConfig"]["virtualHosts"]).iter().rev();
         let ranked = hosts.filter_map(|host| {
-            Some((items(&host["domains"]).iter().filter_map(rank).max()?, host))
+            let best = items(&host["domains"]).iter().filter_map(rank).max()?;
+            Some((best, host))
         });
         let host = ranked
             .max_by_key(|(rank, _)| *rank)
             .map_or(&Value::Null, |(_, host)| host);
+
         let route = items(&host["routes"]).iter().find(|route| {
             string_matches(&route["match"], &self.call.path)
                 && items(&route["match"]["headers"])
@@ -347,16 +372,19 @@ impl Model<'_> {
             return (Verdict::Unavailable, None, None);
         };
 
-        let (name, mut matched) = (route["name"].as_str().map(str::to_owned), None);
+        let name = route["name"].as_str().map(str::to_owned);
+        let mut matched = None;
         for filter in items(&manager["httpFilters"]) {
             let replacement = [route, host].into_iter().find_map(|place| {
                 place["typedPerFilterConfig"].get(filter["name"].as_str().unwrap())
             });
-            let rules = &replacement
-                .map_or(&filter["typedConfig"], |replacement| &replacement["rbac"])["rules"];
+            let config =
+                replacement.map_or(&filter["typedConfig"], |replacement| &replacement["rbac"]);
+            let rules = &config["rules"];
             if rules.is_null() || rules["action"] == "LOG" {
                 continue;
             }
+
             let matches = |policy: &Value| {
                 ["permissions", "principals"]
                     .iter()
@@ -373,31 +401,29 @@ impl Model<'_> {
                 return (Verdict::Denied, name, matched);
             }
         }
-        (
-            if route["redirect"].is_null() {
-                Verdict::Allowed
-            } else {
-                Verdict::Unavailable
-            },
-            name,
-            matched,
-        )
+
+        let verdict = if route["redirect"].is_null() {
+            Verdict::Allowed
+        } else {
+            Verdict::Unavailable
+        };
+        (verdict, name, matched)
     }
 }
 
 #[tokio::test]
 async fn model_explain_and_server_agree() {
-    let rig = Setup {
+    let setup = Setup {
         bind: "0.0.0.0:0",
         ..Setup::default()
-    }
-    .start()
-    .await;
+    };
+    let rig = setup.start().await;
     let identities: Vec<_> = NAMES
         .iter()
         .map(|name| rig.authority.issue(&[name]))
         .collect();
     let mut seen = BTreeMap::<_, u32>::new();
+
     for seed in 0..120 {
         let mut random = Generator {
             rng: Rng::with_seed(seed),
@@ -405,7 +431,13 @@ async fn model_explain_and_server_agree() {
         };
         // One chain is plaintext and one mTLS, and some sources have neither.
         let managers = [random.manager(), random.manager()];
-        let from = |ip| json!({"filterChainMatch": {"sourcePrefixRanges": [{"addressPrefix": ip, "prefixLen": 31}]}});
+        let from = |ip| {
+            json!({
+                "filterChainMatch": {
+                    "sourcePrefixRanges": [{"addressPrefix": ip, "prefixLen": 31}],
+                },
+            })
+        };
         let mtls = tls(
             json!({"validationContext": roots()}),
             json!({"requireClientCertificate": true}),
@@ -432,19 +464,19 @@ async fn model_explain_and_server_agree() {
                 "127.0.0.4",
             ]);
             let chain = usize::from(source != "127.0.0.1");
-            let identity =
-                ((chain == 1) != random.one_in(10)).then(|| random.rng.usize(..NAMES.len()));
-            let dial = rig
+            // One client in ten speaks the wrong one of plaintext and mTLS for its chain.
+            let uses_tls = (chain == 1) != random.one_in(10);
+            let identity = uses_tls.then(|| random.rng.usize(..NAMES.len()));
+            let mut dial = rig
                 .dial()
                 .from(source)
                 .at(random.pick(&["127.0.0.1", "127.0.0.2"]));
-            let dial = identity
-                .into_iter()
-                .fold(dial, |dial, index| dial.identity(&identities[index]));
-            let (client, principal) = (
-                dial.connect().await.ok(),
-                identity.map(|index| NAMES[index]),
-            );
+            if let Some(index) = identity {
+                dial = dial.identity(&identities[index]);
+            }
+            let client = dial.connect().await.ok();
+            let principal = identity.map(|index| NAMES[index]);
+
             for _ in 0..12 {
                 let call = random.call();
                 let model = Model {
@@ -499,8 +531,8 @@ async fn model_explain_and_server_agree() {
             }
         }
     }
-    assert!(
-        seen.len() == 4 && seen.values().all(|count| *count > 400),
-        "{seen:?}"
-    );
+
+    // Every verdict must come up often, or the agreement shows little.
+    assert_eq!(seen.len(), 4, "{seen:?}");
+    assert!(seen.values().all(|count| *count > 400), "{seen:?}");
 }

@@ -15,11 +15,9 @@ use crate::support::json::bootstrap;
 use crate::support::*;
 
 fn served_through(uri: &str) -> ListenerHandle {
-    serve(
-        builder(&bootstrap(uri, json!({}))).build().unwrap(),
-        "127.0.0.1:0",
-    )
-    .1
+    let client = builder(&bootstrap(uri, json!({}))).build().unwrap();
+    let (_, handle) = serve(client, "127.0.0.1:0");
+    handle
 }
 
 /// A server that sends `greeting` to each client, and then only listens.
@@ -48,6 +46,7 @@ async fn every_form_of_target_is_reached() {
     ] {
         promptly(push(&plane, &served_through(&uri), "a")).await;
     }
+
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().display();
     for (socket, uri) in [
@@ -57,55 +56,47 @@ async fn every_form_of_target_is_reached() {
         let plane = ControlPlane::start_unix(socket).await.unwrap();
         promptly(push(&plane, &served_through(&uri), "a")).await;
     }
+
     for (uri, cause) in [
         ("dns://127.0.0.1/xds.test", "names a DNS server"),
         ("ipv4:[::1]:1", "of that family"),
     ] {
-        assert_has(
-            Bootstrap::from_json(&bootstrap(uri, json!({})).to_string()).unwrap_err(),
-            &[cause],
-        );
+        let text = bootstrap(uri, json!({})).to_string();
+        let error = Bootstrap::from_json(&text).unwrap_err();
+        assert_has(error, &[cause]);
     }
 }
 
 #[tokio::test]
 async fn sick_address_hides_no_healthy_one() {
-    let (plane, down) = (
-        ControlPlane::start().await.unwrap(),
-        ControlPlane::start().await.unwrap(),
-    );
+    let plane = ControlPlane::start().await.unwrap();
+    let down = ControlPlane::start().await.unwrap();
     down.set_down(true);
     let half_settings = b"\0\0\x06\x04\0\0\0\0\0\0";
     let sick = [&b""[..], b"HTTP/1.1 400 Bad Request\r\n\r\n", half_settings]
         .map(|it| sick_server(it).to_string());
+
     for sick in sick.iter().map(String::as_str).chain([down.server_uri()]) {
-        promptly(push(
-            &plane,
-            &served_through(&format!("ipv4:{sick},{}", plane.server_uri())),
-            "a",
-        ))
-        .await;
+        let uri = format!("ipv4:{sick},{}", plane.server_uri());
+        promptly(push(&plane, &served_through(&uri), "a")).await;
     }
 }
 
 #[tokio::test]
 async fn keepalive_gives_up_on_a_control_plane_that_has_gone_silent() {
+    // The greeting is an empty SETTINGS frame.
     let uri = sick_server(b"\0\0\0\x04\0\0\0\0\0").to_string();
     let options = || builder(&bootstrap(&uri, json!({})));
     let brief = Duration::from_millis(50);
-    let (_, handle) = serve(
-        options().keepalive(brief, brief).build().unwrap(),
-        "127.0.0.1:0",
-    );
+    let client = options().keepalive(brief, brief).build().unwrap();
+    let (_, handle) = serve(client, "127.0.0.1:0");
     assert_has(promptly(not_serving(&handle)).await, &["no stream to"]);
-    assert_eq!(
-        options()
-            .keepalive(Duration::ZERO, brief)
-            .build()
-            .unwrap_err()
-            .kind(),
-        ErrorKind::Usage
-    );
+
+    let error = options()
+        .keepalive(Duration::ZERO, brief)
+        .build()
+        .unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Usage);
 }
 
 #[tokio::test]
@@ -117,14 +108,11 @@ async fn https_proxy_is_used_but_not_for_loopback_or_no_proxy() {
     if in_child(&variables).is_some() {
         return;
     }
-    let (logs, plane) = (Logs::everything(), ControlPlane::start().await.unwrap());
-    let proxy = bind(
-        std::env::var("HTTPS_PROXY")
-            .unwrap()
-            .rsplit('@')
-            .next()
-            .unwrap(),
-    );
+
+    let logs = Logs::everything();
+    let plane = ControlPlane::start().await.unwrap();
+    let proxy_url = std::env::var("HTTPS_PROXY").unwrap();
+    let proxy = bind(proxy_url.rsplit('@').next().unwrap());
     let (heads, mut heard) = mpsc::unbounded_channel();
     let upstream = plane.server_uri().to_owned();
     tokio::spawn(async move {
@@ -144,14 +132,11 @@ async fn https_proxy_is_used_but_not_for_loopback_or_no_proxy() {
     });
 
     for direct in ["127.0.0.1", "localhost", "0.0.0.0"] {
-        push(
-            &plane,
-            &served_through(&plane.server_uri().replace("127.0.0.1", direct)),
-            "a",
-        )
-        .await;
+        let uri = plane.server_uri().replace("127.0.0.1", direct);
+        push(&plane, &served_through(&uri), "a").await;
     }
     assert!(heard.is_empty());
+
     push(&plane, &served_through("xds.test"), "a").await;
     assert_has(
         heard.recv().await.unwrap(),
@@ -167,14 +152,11 @@ async fn https_proxy_is_used_but_not_for_loopback_or_no_proxy() {
 async fn xdstp_name_may_come_back_with_other_escapes() {
     const NAME: &str = "xdstp://mesh.test/envoy.config.listener.v3.Listener/a:b";
     let plane = ControlPlane::start().await.unwrap();
-    let options = builder(&bootstrap(
-        plane.server_uri(),
-        json!({"authorities": {"mesh.test": {}}}),
-    ));
-    let (address, handle) = serve(
-        options.listener_name(|_| NAME.into()).build().unwrap(),
-        "127.0.0.1:0",
-    );
+    let authorities = json!({"authorities": {"mesh.test": {}}});
+    let options = builder(&bootstrap(plane.server_uri(), authorities));
+    let client = options.listener_name(|_| NAME.into()).build().unwrap();
+    let (address, handle) = serve(client, "127.0.0.1:0");
+
     let respelt = Resource::from(
         ListenerSpec::new(address)
             .name(&NAME.replace("a:b", "a%3Ab"))
@@ -191,13 +173,15 @@ async fn xdstp_name_may_come_back_with_other_escapes() {
 
 #[tokio::test]
 async fn log_names_a_missing_generator_and_clients_that_evict_each_other() {
-    let (logs, plane) = (Logs::capture(), ControlPlane::start().await.unwrap());
+    let logs = Logs::capture();
+    let plane = ControlPlane::start().await.unwrap();
     let client = plane.client();
     let (address, handle) = serve(client.clone(), "127.0.0.1:0");
     let sidecar = Resource::from(ListenerSpec::new(address).name("virtualInbound"));
+    let name = client.listener_name(address).unwrap();
     plane.set(Resource::new(
         Resource::LISTENER,
-        client.listener_name(address).unwrap(),
+        name,
         sidecar.bytes().into(),
     ));
     promptly(logs.wait_for("GENERATOR")).await;
@@ -217,14 +201,14 @@ async fn refused_node_is_not_called_unreachable() {
     let incoming = tonic::transport::server::TcpIncoming::from(bind("127.0.0.1:0"));
     let handle = served_through(&incoming.local_addr().unwrap().to_string());
     let refuse = |_| async {
-        Ok::<_, std::convert::Infallible>(
-            tonic::Status::invalid_argument("no IP").into_http::<String>(),
-        )
+        let status = tonic::Status::invalid_argument("no IP");
+        Ok::<_, std::convert::Infallible>(status.into_http::<String>())
     };
     tokio::spawn(
         tonic::transport::Server::builder()
             .serve_with_incoming(tower::service_fn(refuse), incoming),
     );
+
     assert_has(
         not_serving(&handle).await,
         &["refused this node", "no IP", "the node's id"],

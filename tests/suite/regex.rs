@@ -51,24 +51,20 @@ const REJECTED: &[&str] = &[
 ];
 
 pub(crate) fn compile(pattern: &str) -> Result<Listener, xds_listener::Error> {
-    let matcher = json!({"prefix": "", "headers": [{"name": "x", "stringMatch": {"safeRegex": {"regex": pattern}}}]});
-    let listener = listener(
-        "127.0.0.1:1".parse().unwrap(),
-        json!([chain(
-            json!({"routeConfig": routes(json!([route(matcher)]))})
-        )]),
-    );
+    let matcher = json!({
+        "prefix": "",
+        "headers": [{"name": "x", "stringMatch": {"safeRegex": {"regex": pattern}}}],
+    });
+    let manager = json!({"routeConfig": routes(json!([route(matcher)]))});
+    let listener = listener("127.0.0.1:1".parse().unwrap(), json!([chain(manager)]));
     Validator::default().listener(resource(&listener).bytes())
 }
 
 pub(crate) fn matches(listener: &Listener, value: &[u8]) -> bool {
-    let (address, uri) = ("127.0.0.1:1".parse().unwrap(), "http://a/".parse().unwrap());
-    let headers = [(
-        "x".parse().unwrap(),
-        http::HeaderValue::from_bytes(value).unwrap(),
-    )]
-    .into_iter()
-    .collect();
+    let address = "127.0.0.1:1".parse().unwrap();
+    let uri = "http://a/".parse().unwrap();
+    let value = http::HeaderValue::from_bytes(value).unwrap();
+    let headers = [("x".parse().unwrap(), value)].into_iter().collect();
     let probe = Probe {
         from: address,
         to: address,
@@ -85,18 +81,18 @@ pub(crate) fn matches(listener: &Listener, value: &[u8]) -> bool {
 fn patterns_match_whole_values_with_re2s_meaning() {
     for (pattern, hits, misses) in CASES {
         let listener = compile(pattern).unwrap();
-        hits.iter().for_each(|value| {
+        for value in *hits {
             assert!(
                 matches(&listener, value.as_bytes()),
                 "{pattern} must match {value}"
-            )
-        });
-        misses.iter().for_each(|value| {
+            );
+        }
+        for value in *misses {
             assert!(
                 !matches(&listener, value.as_bytes()),
                 "{pattern} must not match {value}"
-            )
-        });
+            );
+        }
     }
 }
 
@@ -125,26 +121,22 @@ fn go_agrees_on_these_cases_and_on_random_patterns() {
         "a", "a", "b", "A", "k", "K", "\u{212a}", "é", "É", "-", "&", "~", ",", "0", "2", "[", "]",
         "{", " ", "\t",
     ];
-    let (mut rng, pieces) = (
-        fastrand::Rng::with_seed(7),
-        PIECES.split_whitespace().collect::<Vec<_>>(),
-    );
+
+    let mut rng = fastrand::Rng::with_seed(7);
+    let pieces = PIECES.split_whitespace().collect::<Vec<_>>();
     let mut random = |from: &[&str], most| {
         (0..rng.usize(..=most))
             .map(|_| from[rng.usize(..from.len())])
             .collect::<String>()
     };
     let known = CASES.iter().map(|(pattern, hits, misses)| {
-        (
-            pattern.to_string(),
-            hits.iter().chain(*misses).map(|v| v.to_string()).collect(),
-        )
+        let values = hits.iter().chain(*misses).map(|v| v.to_string()).collect();
+        (pattern.to_string(), values)
     });
     let generated = (0..20_000).map(|_| {
-        (
-            random(&pieces, 6),
-            (0..30).map(|_| random(&LETTERS, 3)).collect(),
-        )
+        let pattern = random(&pieces, 6);
+        let values = (0..30).map(|_| random(&LETTERS, 3)).collect();
+        (pattern, values)
     });
     let cases: Vec<(String, Vec<String>)> = known.chain(generated).collect();
 
@@ -153,12 +145,8 @@ fn go_agrees_on_these_cases_and_on_random_patterns() {
         .iter()
         .map(|(pattern, values)| json!({"Pattern": pattern, "Values": values}))
         .collect();
-    let input = std::fs::File::open(crate::support::write(
-        &folder,
-        "cases",
-        json!(questions).to_string(),
-    ))
-    .unwrap();
+    let path = crate::support::write(&folder, "cases", json!(questions).to_string());
+    let input = std::fs::File::open(path).unwrap();
     let output = std::process::Command::new("go")
         .args(["run", "./cmd/regex"])
         .current_dir("tests/interop")
@@ -166,10 +154,15 @@ fn go_agrees_on_these_cases_and_on_random_patterns() {
         .output()
         .unwrap();
     let answers: Vec<Option<Vec<bool>>> = serde_json::from_slice(&output.stdout).unwrap();
-    let (mut compared, mut hits, mut only_go) = (0, 0, Vec::new());
+
+    let mut compared = 0;
+    let mut hits = 0;
+    let mut only_go = Vec::new();
     for ((pattern, values), theirs) in cases.iter().zip(answers) {
         let Ok(listener) = compile(pattern) else {
-            only_go.extend(theirs.map(|_| pattern));
+            if theirs.is_some() {
+                only_go.push(pattern);
+            }
             continue;
         };
         let ours: Vec<_> = values
@@ -177,17 +170,18 @@ fn go_agrees_on_these_cases_and_on_random_patterns() {
             .map(|value| matches(&listener, value.as_bytes()))
             .collect();
         assert_eq!(Some(&ours), theirs.as_ref(), "{pattern} on {values:?}");
-        (compared, hits) = (
-            compared + 1,
-            hits + ours.iter().filter(|is_hit| **is_hit).count(),
-        );
+        compared += 1;
+        hits += ours.iter().filter(|is_hit| **is_hit).count();
     }
+
     println!(
         "{compared} patterns agree, with {hits} matches; {} only Go accepts, such as {:?}",
         only_go.len(),
         &only_go[..only_go.len().min(12)]
     );
-    assert!(compared > 8000 && hits > 10_000 && only_go.len() < compared / 200);
+    assert!(compared > 8000);
+    assert!(hits > 10_000);
+    assert!(only_go.len() < compared / 200);
 }
 
 #[test]

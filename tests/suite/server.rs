@@ -18,14 +18,24 @@ use crate::support::*;
 /// Starts both servers with the same method calls, and gives a way to reach each.
 macro_rules! both {
     ($($option:tt)*) => {{
-        let (socket, xds) = (bind("127.0.0.1:0"), MemoryClient::default());
+        let socket = bind("127.0.0.1:0");
+let xds = MemoryClient::default();
         let theirs = Dial::to(socket.local_addr().unwrap());
-        let tonic = tonic::transport::Server::builder()$($option)*.add_service(EchoServer(describe_or_echo));
-        tokio::spawn(tonic.serve_with_incoming(TcpIncoming::from(socket).with_nodelay(Some(true))));
+        let tonic = tonic::transport::Server::builder()$($option)*
+            .add_service(EchoServer(describe_or_echo));
+        let incoming = TcpIncoming::from(socket).with_nodelay(Some(true));
+        tokio::spawn(tonic.serve_with_incoming(incoming));
+
         let listener = XdsListener::new(bind("127.0.0.1:0"), xds.clone()).unwrap();
-        let (address, handle) = (listener.local_addr(), listener.handle());
-        tokio::spawn(XdsServer::builder(Credentials::xds_or_plaintext())$($option)*.add_service(EchoServer(describe_or_echo)).serve(listener));
-        handle.active(&xds.set(ListenerSpec::new(address).chain(ChainSpec::new("a"))).unwrap()).await.unwrap();
+        let address = listener.local_addr();
+        let handle = listener.handle();
+        let ours = XdsServer::builder(Credentials::xds_or_plaintext())$($option)*
+            .add_service(EchoServer(describe_or_echo));
+        tokio::spawn(ours.serve(listener));
+        let spec = ListenerSpec::new(address).chain(ChainSpec::new("a"));
+        let version = xds.set(spec).unwrap();
+        handle.active(&version).await.unwrap();
+
         [theirs, Dial::to(address)]
     }};
 }
@@ -33,9 +43,8 @@ macro_rules! both {
 /// A unary handler waits for its request to end, so this one never answers.
 async fn stalled(client: &Client, call: &Call) -> client::Stream {
     let stream = client.open(call).await.unwrap();
-    client
-        .code(&Call::to("/no.Such/Method").header("grpc-timeout", "50m"))
-        .await;
+    let unknown = Call::to("/no.Such/Method").header("grpc-timeout", "50m");
+    client.code(&unknown).await;
     stream
 }
 
@@ -48,6 +57,7 @@ async fn addresses_and_unknown_methods() {
             format!("{} {}", client.local, dial.to)
         );
         assert_eq!(client.ask("certs?").await, "None");
+
         for path in [
             "/no.Such/Method",
             "/grpc.examples.echo.Echo/None",
@@ -61,28 +71,25 @@ async fn addresses_and_unknown_methods() {
 
 #[tokio::test]
 async fn shorter_of_the_two_timeouts_applies_and_a_malformed_one_does_not() {
-    for (dial, timed_out) in both!(.timeout(3600 * SECOND))
+    let dials = both!(.timeout(3600 * SECOND));
+    // tonic reports a timeout as `Cancelled`, and `XdsServer` as `DeadlineExceeded`.
+    for (dial, timed_out) in dials
         .into_iter()
         .zip([Code::Cancelled, Code::DeadlineExceeded])
     {
         let client = dial.connect().await.unwrap();
-        let mut short = client
-            .open(&Call::unary().header("grpc-timeout", "20m"))
-            .await
-            .unwrap();
+        let call = Call::unary().header("grpc-timeout", "20m");
+        let mut short = client.open(&call).await.unwrap();
         assert_eq!(
             promptly(short.receive()).await.unwrap_err().code(),
             timed_out
         );
+
         for value in ["", "m", "1x", "-1m", "000000001n", "99999999H"] {
-            assert_eq!(
-                client
-                    .code(&Call::unary().header("grpc-timeout", value))
-                    .await,
-                Code::Ok,
-                "{value}"
-            );
+            let call = Call::unary().header("grpc-timeout", value);
+            assert_eq!(client.code(&call).await, Code::Ok, "{value}");
         }
+
         let mut long = stalled(&client, &Call::unary().header("grpc-timeout", "2H")).await;
         skip(3601 * SECOND).await;
         assert_eq!(
@@ -128,11 +135,10 @@ where
 async fn layers_run_in_order_and_their_errors_become_statuses() {
     for dial in both!(.layer(tagging("first")).layer(tagging("second"))) {
         let client = dial.connect().await.unwrap();
-        let status = client
-            .call(&Call::unary().header("x-fail", "status"), "")
-            .await
-            .unwrap_err();
-        assert_eq!((status.code(), status.message()), (Code::NotFound, "first"));
+        let failing = Call::unary().header("x-fail", "status");
+        let status = client.call(&failing, "").await.unwrap_err();
+        assert_eq!(status.code(), Code::NotFound);
+        assert_eq!(status.message(), "first");
         assert_eq!(
             client.code(&Call::unary().header("x-fail", "other")).await,
             LOST
@@ -149,6 +155,7 @@ async fn concurrency_limit_is_per_connection_and_queues_or_sheds() {
         assert_eq!(client.code(&Call::unary()).await, Code::ResourceExhausted);
         assert_eq!(dial.code(&Call::unary()).await, Some(Code::Ok));
     }
+
     for dial in both!(.concurrency_limit_per_connection(1)) {
         let mut client = Frames::connect(&dial).await;
         client.start(1, UNARY, &[(":authority", "a")], false).await;
@@ -164,20 +171,26 @@ async fn concurrency_limit_is_per_connection_and_queues_or_sheds() {
     }
 }
 
+/// The settings, each as its identifier and value, and what is added to the connection's window.
 async fn announced(dial: &Dial) -> (Vec<(u8, u32)>, u32) {
     let mut client = Frames(dial.tcp().await.unwrap());
     client.send(PREFACE).await;
     let settings = client.next_of(SETTINGS).await.unwrap();
+    // A setting has two bytes of identifier and four of value.
     let settings = (0..settings.payload.len())
         .step_by(6)
         .map(|at| (settings.payload[at + 1], settings.word(at + 2)));
-    (settings.collect(), client.next_of(8).await.unwrap().word(0))
+    let settings = settings.collect();
+    let increment = client.next_of(WINDOW_UPDATE).await.unwrap().word(0);
+    (settings, increment)
 }
 
 #[tokio::test]
 async fn windows_frames_and_streams_are_announced_alike() {
     let [theirs, ours] = both!(.initial_stream_window_size(70_000).initial_connection_window_size(200_000)
         .max_frame_size(20_000).http2_max_header_list_size(4000).max_concurrent_streams(7));
+    // Settings 3 to 6 are streams, stream window, frame size and header list size.
+    // A connection's window starts at 65,535.
     let expected = |header_bytes| {
         (
             vec![(3, 7), (4, 70_000), (5, 20_000), (6, header_bytes)],
@@ -187,19 +200,18 @@ async fn windows_frames_and_streams_are_announced_alike() {
     assert_eq!(announced(&theirs).await, expected(4000));
     // Ours decodes more than it takes, so that a large request fails alone.
     assert_eq!(announced(&ours).await, expected(256 << 10));
+
     for dial in [theirs, ours] {
-        assert_ne!(
-            dial.code(&Call::unary().header("x-big", [b'x'; 5000]))
-                .await,
-            Some(Code::Ok)
-        );
+        let big = Call::unary().header("x-big", [b'x'; 5000]);
+        assert_ne!(dial.code(&big).await, Some(Code::Ok));
     }
 }
 
 #[tokio::test]
 async fn streams_are_not_capped_at_hypers_200() {
     for dial in both!() {
-        let (client, mut streams) = (dial.connect().await.unwrap(), Vec::new());
+        let client = dial.connect().await.unwrap();
+        let mut streams = Vec::new();
         while streams.len() < 300 {
             streams.push(client.stream(&Call::streaming()).await);
         }
@@ -209,10 +221,8 @@ async fn streams_are_not_capped_at_hypers_200() {
 
 #[tokio::test]
 async fn keepalive_closes_a_connection_that_does_not_answer() {
-    let (interval, timeout) = (
-        Some(Duration::from_millis(20)),
-        Some(Duration::from_millis(20)),
-    );
+    let interval = Some(Duration::from_millis(20));
+    let timeout = Some(Duration::from_millis(20));
     for dial in both!(.http2_keepalive_interval(interval).http2_keepalive_timeout(timeout)) {
         let mut client = Frames::connect(&dial).await;
         assert_eq!(client.next_of(PING).await.unwrap().flags, 0);
@@ -227,6 +237,7 @@ async fn old_connections_are_drained_and_then_cut() {
         skip(111 * SECOND).await;
         assert_eq!(client.next_of(GOAWAY).await.unwrap().word(4), 0);
     }
+
     for dial in both!(.max_connection_age(100 * SECOND).max_connection_age_grace(50 * SECOND)) {
         let mut client = Frames::connect(&dial).await;
         client
@@ -244,25 +255,23 @@ async fn old_connections_are_drained_and_then_cut() {
 #[tokio::test]
 async fn edit_of_another_chain_puts_no_deadline_on_a_connection_that_is_draining_for_age() {
     let server = echo_server(Credentials::xds_or_plaintext()).max_connection_age(100 * SECOND);
-    let rig = Setup {
+    let setup = Setup {
         server,
         ..Setup::default()
-    }
-    .start()
-    .await;
+    };
+    let rig = setup.start().await;
     rig.apply_chain(ChainSpec::new("a")).await;
     let client = rig.connect().await;
     let mut stream = client.stream(&Call::streaming()).await;
     skip(111 * SECOND).await;
     until(async || rig.handle.stats().connections.draining == 1).await;
-    rig.apply(
-        rig.spec()
-            .chain(ChainSpec::new("a"))
-            .chain(ChainSpec::new("b").source_port(1)),
-    )
-    .await;
+
+    let other = ChainSpec::new("b").source_port(1);
+    rig.apply(rig.spec().chain(ChainSpec::new("a")).chain(other))
+        .await;
     skip(601 * SECOND).await;
     assert_eq!(stream.echo().await, Code::Ok);
+
     rig.apply_chain(ChainSpec::new("a").rbac("authz", RbacSpec::allow()))
         .await;
     skip(601 * SECOND).await;
@@ -343,23 +352,18 @@ async fn accepted_sockets_get_nodelay_and_keepalive() {
         rig.apply_chain(ChainSpec::new("a")).await;
         assert_eq!(socket_options(&rig.connect().await), expected);
     }
+
     let server =
         echo_server(Credentials::xds_or_plaintext()).tcp_keepalive_interval(Some(3 * SECOND));
-    let rig = Setup {
+    let setup = Setup {
         server: server.tcp_keepalive_retries(Some(4)),
         ..Setup::default()
-    }
-    .start()
-    .await;
+    };
+    let rig = setup.start().await;
     rig.apply_chain(ChainSpec::new("a")).await;
     let socket = servers_end(&rig.connect().await);
-    assert_eq!(
-        (
-            socket.tcp_keepalive_interval().unwrap(),
-            socket.tcp_keepalive_retries().unwrap()
-        ),
-        (3 * SECOND, 4)
-    );
+    assert_eq!(socket.tcp_keepalive_interval().unwrap(), 3 * SECOND);
+    assert_eq!(socket.tcp_keepalive_retries().unwrap(), 4);
 }
 
 #[tokio::test]
@@ -370,12 +374,11 @@ async fn optional_service_is_served_only_if_there_is_one() {
     ] {
         let server =
             XdsServer::builder(Credentials::xds_or_plaintext()).add_optional_service(service);
-        let rig = Setup {
+        let setup = Setup {
             server,
             ..Setup::default()
-        }
-        .start()
-        .await;
+        };
+        let rig = setup.start().await;
         rig.apply_chain(ChainSpec::new("a")).await;
         assert_eq!(rig.dial().code(&Call::unary()).await, Some(code));
     }
@@ -383,9 +386,11 @@ async fn optional_service_is_served_only_if_there_is_one() {
 
 #[tokio::test]
 async fn rbac_runs_before_the_users_layers_and_unclaimed_paths_go_to_added_routes() {
-    let (xds, logs) = (MemoryClient::default(), Logs::capture());
+    let xds = MemoryClient::default();
+    let logs = Logs::capture();
     let listener = XdsListener::new(bind("127.0.0.1:0"), xds.clone()).unwrap();
-    let (address, handle) = (listener.local_addr(), listener.handle());
+    let address = listener.local_addr();
+    let handle = listener.handle();
     let log = tower::util::MapRequestLayer::new(|request: Request<Body>| {
         tracing::info!("the layer saw {}", request.uri().path());
         request
@@ -393,39 +398,32 @@ async fn rbac_runs_before_the_users_layers_and_unclaimed_paths_go_to_added_route
     let server = XdsServer::builder(Credentials::xds_or_plaintext())
         .layer(log)
         .trace_fn(|_| tracing::info_span!("my_span"));
-    tokio::spawn(
-        server
-            .add_routes(tonic::service::Routes::new(EchoServer::default()))
-            .serve(listener),
-    );
-    let chain = ChainSpec::new("a").rbac(
-        "authz",
-        RbacSpec::allow().policy("p", PolicySpec::any().path(UNARY)),
-    );
-    handle
-        .active(&xds.set(ListenerSpec::new(address).chain(chain)).unwrap())
-        .await
-        .unwrap();
+    let routes = tonic::service::Routes::new(EchoServer::default());
+    tokio::spawn(server.add_routes(routes).serve(listener));
+
+    let only_unary = RbacSpec::allow().policy("p", PolicySpec::any().path(UNARY));
+    let chain = ChainSpec::new("a").rbac("authz", only_unary);
+    let version = xds.set(ListenerSpec::new(address).chain(chain)).unwrap();
+    handle.active(&version).await.unwrap();
+
     assert_eq!(
         Dial::to(address).code(&Call::streaming()).await,
         Some(Code::PermissionDenied)
     );
     assert_eq!(Dial::to(address).code(&Call::unary()).await, Some(Code::Ok));
-    assert_eq!((logs.count("the layer saw"), logs.count("my_span")), (1, 1));
+    assert_eq!(logs.count("the layer saw"), 1);
+    assert_eq!(logs.count("my_span"), 1);
 }
 
 #[tokio::test]
 async fn option_that_http2_forbids_fails_at_the_start() {
-    let rig = Setup {
+    let setup = Setup {
         server: echo_server(Credentials::xds_only()).max_frame_size(1),
         ..Setup::default()
-    }
-    .start()
-    .await;
-    assert_has(
-        rig.task.await.unwrap().unwrap_err(),
-        &["max_frame_size is 1"],
-    );
+    };
+    let rig = setup.start().await;
+    let error = rig.task.await.unwrap().unwrap_err();
+    assert_has(error, &["max_frame_size is 1"]);
 }
 
 #[tokio::test]
@@ -436,25 +434,24 @@ async fn panic_while_accepting_reaches_the_caller_and_closes_the_socket() {
             panic!("there is only one");
         }
     }
-    let (xds, unique) = (MemoryClient::default(), Unique);
+
+    let xds = MemoryClient::default();
+    let unique = Unique;
     let listener = XdsListener::new(bind("127.0.0.1:0"), xds.clone()).unwrap();
     let address = listener.local_addr();
-    listener
-        .handle()
-        .active(
-            &xds.set(ListenerSpec::new(address).chain(ChainSpec::new("a")))
-                .unwrap(),
-        )
-        .await
-        .unwrap();
+    let spec = ListenerSpec::new(address).chain(ChainSpec::new("a"));
+    let version = xds.set(spec).unwrap();
+    listener.handle().active(&version).await.unwrap();
+
     let service = tower::service_fn(move |_| {
+        // Captured, so that cloning the service panics.
         let _ = &unique;
-        std::future::ready(Ok::<_, std::convert::Infallible>(http::Response::new(
-            tonic::body::Body::empty(),
-        )))
+        let response = http::Response::new(tonic::body::Body::empty());
+        std::future::ready(Ok::<_, std::convert::Infallible>(response))
     });
     let server = XdsServer::builder(Credentials::xds_or_plaintext());
     let serving = tokio::spawn(server.serve_service(listener, service, std::future::pending()));
+
     assert!(Dial::to(address).is_refused().await);
     assert_eq!(
         serving.await.unwrap_err().into_panic().downcast_ref(),
@@ -465,19 +462,22 @@ async fn panic_while_accepting_reaches_the_caller_and_closes_the_socket() {
 
 #[tokio::test]
 async fn add_service_takes_an_intercepted_service() {
-    let guard = |request: tonic::Request<()>| match request.metadata().contains_key("x-pass") {
-        true => Ok(request),
-        false => Err(tonic::Status::unauthenticated("no pass")),
+    let guard = |request: tonic::Request<()>| {
+        if request.metadata().contains_key("x-pass") {
+            Ok(request)
+        } else {
+            Err(tonic::Status::unauthenticated("no pass"))
+        }
     };
     let service =
         tonic::service::interceptor::InterceptedService::new(EchoServer(describe_or_echo), guard);
-    let rig = Setup {
+    let setup = Setup {
         server: bare_server().add_optional_service(Some(service)),
         ..Setup::default()
-    }
-    .start()
-    .await;
+    };
+    let rig = setup.start().await;
     rig.apply_chain(ChainSpec::new("a")).await;
+
     assert_eq!(
         rig.dial().code(&Call::unary()).await,
         Some(Code::Unauthenticated)

@@ -28,7 +28,10 @@ fn audited(host: u8, path: &str, action: &str) -> Value {
     let mut rbac = rules(action, anything(), anything());
     rbac["rules"]["auditLoggingOptions"] =
         json!({"loggerConfigs": [{"auditLogger": {"typedConfig": logger}}]});
-    let manager = json!({"routeConfig": routes(json!([route(json!({"path": path}))])), "httpFilters": filters(&[rbac])});
+    let manager = json!({
+        "routeConfig": routes(json!([route(json!({"path": path}))])),
+        "httpFilters": filters(&[rbac]),
+    });
     let source = json!({"addressPrefix": format!("127.0.0.{host}"), "prefixLen": 32});
     with(
         chain(manager),
@@ -38,21 +41,19 @@ fn audited(host: u8, path: &str, action: &str) -> Value {
 
 #[tokio::test]
 async fn filter_is_compiled_once_for_all_chains_and_updates_and_freed_with_its_last_use() {
-    let (plane, alive, (made, makings)) = (
-        ControlPlane::start().await.unwrap(),
-        Arc::new(()),
-        std::sync::mpsc::channel(),
-    );
+    let plane = ControlPlane::start().await.unwrap();
+    let alive = Arc::new(());
+    let (made, makings) = std::sync::mpsc::channel();
     let weak = Arc::downgrade(&alive);
     let factory = move |_: &str| {
-        Ok(made
-            .send(())
-            .map(|()| Logger(weak.upgrade().unwrap()))
-            .unwrap())
+        made.send(()).unwrap();
+        Ok(Logger(weak.upgrade().unwrap()))
     };
     let client = AdsClient::builder(plane.bootstrap())
         .validator(Validator::builder().audit_logger("mine", factory));
     let (address, handle) = serve(client.build().unwrap(), "127.0.0.1:0");
+
+    // `compiled` is how many loggers the update makes.
     for (path, action, compiled, code) in [
         (UNARY, "ALLOW", 1, Code::Ok),
         ("/moved", "ALLOW", 0, Code::Unavailable),
@@ -60,12 +61,11 @@ async fn filter_is_compiled_once_for_all_chains_and_updates_and_freed_with_its_l
         (UNARY, "ALLOW", 1, Code::Ok),
     ] {
         let chains = json!([audited(1, path, action), audited(2, "/other", action)]);
-        handle
-            .active(&plane.set(resource(&listener(address, chains))))
-            .await
-            .unwrap();
+        let version = plane.set(resource(&listener(address, chains)));
+        handle.active(&version).await.unwrap();
         assert_eq!(makings.try_iter().count(), compiled, "{path} {action}");
         assert_eq!(Dial::to(address).code(&Call::unary()).await, Some(code));
+        // One count is the test's own, and the other is the one logger that is left.
         until(async || Arc::strong_count(&alive) == 2).await;
     }
 }
@@ -93,16 +93,17 @@ async fn parts_that_are_taken_over_count_against_the_limits() {
         (Limit::Policies, 3),
         (Limit::TotalRegexBytes, 70_000),
     ] {
-        let (plane, validator) = (
-            ControlPlane::start().await.unwrap(),
-            Validator::builder().limit(limit, max),
-        );
+        let plane = ControlPlane::start().await.unwrap();
+        let validator = Validator::builder().limit(limit, max);
         let client = AdsClient::builder(plane.bootstrap())
             .validator(validator.clone())
             .build()
             .unwrap();
-        let ((address, _handle), fresh) = (serve(client, "127.0.0.1:0"), validator.build());
-        let (mut rng, mut refused) = (fastrand::Rng::with_seed(1), 0);
+        let (address, _handle) = serve(client, "127.0.0.1:0");
+        let fresh = validator.build();
+
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut refused = 0;
         for _ in 0..40 {
             let sizes: Vec<_> = (0..rng.usize(2..9)).map(|_| rng.usize(1..6)).collect();
             let resource = sized(address, &sizes);
@@ -124,19 +125,20 @@ fn shared_parts_count_once_for_each_distinct_manager() {
     for (limit, each) in [(Limit::Policies, 1), (Limit::Routes, 2)] {
         let judge = |count: u16| {
             let chains = (1..=count).map(|port| {
-                let manager = json!({"statPrefix": port.to_string(), "httpFilters": filters(&[rules("ALLOW", anything(), anything())])});
-                with(chain(manager), json!({"filterChainMatch": {"sourcePorts": [port]}}))
+                let http_filters = filters(&[rules("ALLOW", anything(), anything())]);
+                let manager = json!({"statPrefix": port.to_string(), "httpFilters": http_filters});
+                with(
+                    chain(manager),
+                    json!({"filterChainMatch": {"sourcePorts": [port]}}),
+                )
             });
             let listener = resource(&listener("[::]:1".parse().unwrap(), chains.collect()));
-            Validator::builder()
-                .limit(limit, 3 * each)
-                .build()
-                .listener(listener.bytes())
+            let validator = Validator::builder().limit(limit, 3 * each).build();
+            validator.listener(listener.bytes())
         };
+
         assert!(judge(3).is_ok());
-        assert_has(
-            judge(4).unwrap_err(),
-            &["filter_chains[3]", &format!("Limit::{limit:?}")],
-        );
+        let error = judge(4).unwrap_err();
+        assert_has(error, &["filter_chains[3]", &format!("Limit::{limit:?}")]);
     }
 }

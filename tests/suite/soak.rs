@@ -22,14 +22,12 @@ use crate::support::*;
 const BATCH: &str = "spiffe://cluster.local/ns/shop/sa/batch";
 
 pub(crate) fn resident_kib() -> usize {
+    let pid = std::process::id().to_string();
     let output = std::process::Command::new("ps")
-        .args(["-o", "rss=", "-p", &std::process::id().to_string()])
+        .args(["-o", "rss=", "-p", &pid])
         .output();
-    String::from_utf8(output.unwrap().stdout)
-        .unwrap()
-        .trim()
-        .parse()
-        .unwrap()
+    let text = String::from_utf8(output.unwrap().stdout).unwrap();
+    text.trim().parse().unwrap()
 }
 
 #[derive(Clone, Default)]
@@ -71,16 +69,19 @@ async fn call(dial: Dial, is_allowed: bool, end: Instant, tally: Tally) {
 async fn misbehave(dial: &Dial, tally: &Tally) -> Option<()> {
     let stalled: Vec<_> = [dial.tcp().await.ok()?, dial.tcp().await.ok()?].into();
     tally.add("rounds of stalled handshakes");
+
     let junk: Vec<_> = std::iter::repeat_with(|| fastrand::u8(..))
         .take(2000)
         .collect();
     dial.tcp().await.ok()?.write_all(&junk).await.ok()?;
     tally.add("rounds of junk");
+
     let connector = tokio_rustls::TlsConnector::from(Arc::new(dial.tls.clone()?));
     let mut stream = connector
         .connect("localhost".try_into().ok()?, dial.tcp().await.ok()?)
         .await
         .ok()?;
+    // A client's streams have odd numbers. Error code 8 is CANCEL.
     let resets = (0..500).flat_map(|n| {
         [
             headers(2 * n + 1, STREAMING, &[(":authority", "a")]),
@@ -88,10 +89,10 @@ async fn misbehave(dial: &Dial, tally: &Tally) -> Option<()> {
         ]
         .concat()
     });
-    let _ = stream
-        .write_all(&PREFACE.iter().copied().chain(resets).collect::<Vec<_>>())
-        .await;
+    let bytes = PREFACE.iter().copied().chain(resets).collect::<Vec<_>>();
+    let _ = stream.write_all(&bytes).await;
     tally.add("rounds of rapid resets");
+
     for stream in stalled {
         rest_of(stream).await;
     }
@@ -105,36 +106,32 @@ async fn soak() {
     if let Some(output) = in_child("ulimit -n 256") {
         return print!("{}", String::from_utf8_lossy(&output.stdout));
     }
-    let length = Duration::from_secs(
-        std::env::var("SOAK_SECONDS").map_or(600, |seconds| seconds.parse().unwrap()),
-    );
-    let (plane, mesh, folder, tally) = (
-        ControlPlane::start().await.unwrap(),
-        Authority::new(),
-        tempfile::tempdir().unwrap(),
-        Tally::default(),
-    );
+
+    let seconds = std::env::var("SOAK_SECONDS").map_or(600, |seconds| seconds.parse().unwrap());
+    let length = Duration::from_secs(seconds);
+    let plane = ControlPlane::start().await.unwrap();
+    let mesh = Authority::new();
+    let folder = tempfile::tempdir().unwrap();
+    let tally = Tally::default();
     let files = file_watcher(write_certificate(&folder, &mesh.issue(&["localhost"])));
-    let client = crate::ads::builder(&bootstrap(
-        plane.server_uri(),
-        json!({"certificate_providers": {"default": files}}),
-    ))
-    .build()
-    .unwrap();
+    let providers = json!({"certificate_providers": {"default": files}});
+    let client = crate::ads::builder(&bootstrap(plane.server_uri(), providers))
+        .build()
+        .unwrap();
     let listener = xds_listener::XdsListener::builder()
         .handshake_timeout(3 * SECOND)
         .build(bind("127.0.0.1:0"), client)
         .unwrap();
-    let (address, handle) = (listener.local_addr(), listener.handle());
+    let address = listener.local_addr();
+    let handle = listener.handle();
     let counting = crate::echo::EchoServer(|request| {
         HANDLED.fetch_add(1, std::sync::atomic::Ordering::SeqCst);
         request.into_inner()
     });
-    tokio::spawn(
-        xds_listener::XdsServer::builder(xds_listener::Credentials::xds_only())
-            .add_service(counting)
-            .serve(listener),
-    );
+    let server = xds_listener::XdsServer::builder(xds_listener::Credentials::xds_only())
+        .add_service(counting);
+    tokio::spawn(server.serve(listener));
+
     let rbac = |round: u32| {
         RbacSpec::allow().policy(&round.to_string(), PolicySpec::any().principal(FRONTEND))
     };
@@ -148,37 +145,43 @@ async fn soak() {
         )
     };
     let spec = |round| {
-        ListenerSpec::new(address).chain(
-            ChainSpec::new("a")
-                .mtls("default")
-                .rds("r")
-                .rbac("authz", rbac(round)),
-        )
+        let chain = ChainSpec::new("a")
+            .mtls("default")
+            .rds("r")
+            .rbac("authz", rbac(round));
+        ListenerSpec::new(address).chain(chain)
     };
+
     plane.set(routes(0));
     handle.active(&plane.set(spec(0))).await.unwrap();
     let dial = |name| Dial::to(address).identity(&mesh.issue(&[name]));
 
     let mut round = 0;
     let mut run_for = async |length| {
-        let (end, mut load) = (Instant::now() + length, JoinSet::new());
+        let end = Instant::now() + length;
+        let mut load = JoinSet::new();
         for name in [
             FRONTEND, FRONTEND, FRONTEND, FRONTEND, FRONTEND, FRONTEND, BATCH, BATCH,
         ] {
             load.spawn(call(dial(name), name == FRONTEND, end, tally.clone()));
         }
+
         while Instant::now() < end {
             round += 1;
-            let (attacker, tally_) = (dial(FRONTEND), tally.clone());
+            let attacker = dial(FRONTEND);
+            let tally_ = tally.clone();
             load.spawn(async move { _ = misbehave(&attacker, &tally_).await });
+
             plane.set(routes(round));
             tally.add("route updates");
             sleep(SECOND / 2).await;
+
             handle.active(&plane.set(spec(round))).await.unwrap();
             tally.add("Listener updates");
             write_certificate(&folder, &mesh.issue(&["localhost"]));
             tally.add("certificate rotations");
             sleep(SECOND / 2).await;
+
             if round % 12 == 0 {
                 plane.end_streams();
                 tally.add("control plane restarts");
@@ -194,6 +197,7 @@ async fn soak() {
                 ended.unwrap();
             }
         }
+
         load.join_all().await;
         until(async || {
             handle.stats().connections.open == 0 && handle.status().ambient_error().is_none()
@@ -205,7 +209,9 @@ async fn soak() {
     // The allocator's arenas and the threads' stacks fill up first.
     let before = run_for(length / 10).await;
     let after = run_for(length).await;
-    let (counts, stats) = (tally.0.lock().clone(), handle.stats());
+
+    let counts = tally.0.lock().clone();
+    let stats = handle.stats();
     println!(
         "{counts:#?}\n{:?}\naccept errors: {}\n(tasks, descriptors, KiB) before {before:?}, after {after:?}",
         stats.connections, stats.accept_errors
@@ -215,6 +221,9 @@ async fn soak() {
         HANDLED.load(std::sync::atomic::Ordering::SeqCst),
         "an RPC was handled but not answered"
     );
-    assert_eq!((after.0, after.1), (before.0, before.1));
-    assert!(after.2 < before.2 + before.2 / 4);
+    let (tasks_before, descriptors_before, kib_before) = before;
+    let (tasks_after, descriptors_after, kib_after) = after;
+    assert_eq!(tasks_after, tasks_before);
+    assert_eq!(descriptors_after, descriptors_before);
+    assert!(kib_after < kib_before + kib_before / 4);
 }

@@ -13,14 +13,15 @@ use crate::support::*;
 
 /// A server on mTLS whose identity and roots come from these `file_watcher` configurations.
 async fn with_files(identity: Value, roots: Value) -> Rig {
-    let providers = json!({"certificate_providers": {"identity": file_watcher(identity), "roots": file_watcher(roots)}});
+    let providers = json!({
+        "certificate_providers": {"identity": file_watcher(identity), "roots": file_watcher(roots)},
+    });
     let bootstrap = Bootstrap::from_json(&bootstrap("127.0.0.1:1", providers).to_string()).unwrap();
-    let rig = Setup {
+    let setup = Setup {
         validator: Validator::builder().bootstrap(&bootstrap),
         ..Setup::default()
-    }
-    .start()
-    .await;
+    };
+    let rig = setup.start().await;
     rig.apply_chain(ChainSpec::new("a").mtls_with_roots("identity", "roots"))
         .await;
     rig
@@ -47,38 +48,28 @@ async fn mtls_admits_only_current_certificates_from_the_trusted_root_and_tells_t
         client.ask("addresses?").await,
         format!("{} {}", client.local, rig.address)
     );
+
+    // None of these is exactly one valid SPIFFE ID.
     for names in [
         &[FRONTEND, "spiffe://other/id"][..],
         &["spiffe://cluster.local/a/../b"],
         &["spiffe://Upper/a"],
         &["https://a/b"],
     ] {
-        assert_eq!(
-            rig.dial_as(names)
-                .connect()
-                .await
-                .unwrap()
-                .ask("spiffe?")
-                .await,
-            "None 1"
-        );
+        let client = rig.dial_as(names).connect().await.unwrap();
+        assert_eq!(client.ask("spiffe?").await, "None 1");
     }
 
-    let (roots, stranger) = (rig.authority.pem(), Authority::new().issue(&[FRONTEND]));
+    let roots = rig.authority.pem();
+    let stranger = Authority::new().issue(&[FRONTEND]);
     assert!(rig.dial().is_refused().await);
     assert!(rig.dial().tls(roots, None).is_refused().await);
-    assert!(
-        rig.dial()
-            .tls(roots, Some((stranger.pem(), stranger.key_pem())))
-            .is_refused()
-            .await
-    );
-    assert!(
-        rig.dial()
-            .identity(&rig.authority.issue_expired(&[FRONTEND]))
-            .is_refused()
-            .await
-    );
+    let untrusted = rig
+        .dial()
+        .tls(roots, Some((stranger.pem(), stranger.key_pem())));
+    assert!(untrusted.is_refused().await);
+    let expired = rig.authority.issue_expired(&[FRONTEND]);
+    assert!(rig.dial().identity(&expired).is_refused().await);
 }
 
 #[tokio::test]
@@ -90,49 +81,40 @@ async fn optional_client_certificate_must_verify_if_it_is_sent() {
     );
     rig.apply(resource(&listener(rig.address, json!([optional]))))
         .await;
+
     let stranger = Authority::new().issue(&[FRONTEND]);
-    assert_eq!(
-        rig.dial()
-            .tls(rig.authority.pem(), None)
-            .connect()
-            .await
-            .unwrap()
-            .ask("spiffe?")
-            .await,
-        "None 0"
-    );
-    assert!(
-        rig.dial()
-            .tls(
-                rig.authority.pem(),
-                Some((stranger.pem(), stranger.key_pem()))
-            )
-            .is_refused()
-            .await
-    );
+    let anonymous = rig.dial().tls(rig.authority.pem(), None);
+    let answer = anonymous.connect().await.unwrap().ask("spiffe?").await;
+    assert_eq!(answer, "None 0");
+
+    let identity = Some((stranger.pem(), stranger.key_pem()));
+    let untrusted = rig.dial().tls(rig.authority.pem(), identity);
+    assert!(untrusted.is_refused().await);
+
     rig.apply_chain(ChainSpec::new("a").tls("default")).await;
-    assert_eq!(
-        rig.dial_as(&[FRONTEND])
-            .connect()
-            .await
-            .unwrap()
-            .ask("spiffe?")
-            .await,
-        "None 0"
-    );
+    let client = rig.dial_as(&[FRONTEND]).connect().await.unwrap();
+    assert_eq!(client.ask("spiffe?").await, "None 0");
 }
 
 #[tokio::test]
 async fn deprecated_provider_fields_work_alone_and_yield_to_the_current_ones() {
     let rig = Rig::start().await;
-    let (good, bad) = (
-        json!({"instanceName": "default"}),
-        json!({"instanceName": "unknown"}),
-    );
+    let good = json!({"instanceName": "default"});
+    let bad = json!({"instanceName": "unknown"});
     for common in [
-        json!({"tlsCertificateProviderInstance": null, "tlsCertificateCertificateProviderInstance": good, "combinedValidationContext": {"validationContextCertificateProviderInstance": good}}),
+        json!({
+            "tlsCertificateProviderInstance": null,
+            "tlsCertificateCertificateProviderInstance": good,
+            "combinedValidationContext": {"validationContextCertificateProviderInstance": good},
+        }),
         json!({"validationContextCertificateProviderInstance": good}),
-        json!({"tlsCertificateCertificateProviderInstance": bad, "combinedValidationContext": {"defaultValidationContext": roots(), "validationContextCertificateProviderInstance": bad}}),
+        json!({
+            "tlsCertificateCertificateProviderInstance": bad,
+            "combinedValidationContext": {
+                "defaultValidationContext": roots(),
+                "validationContextCertificateProviderInstance": bad,
+            },
+        }),
     ] {
         let chain = with(
             chain(json!({})),
@@ -140,6 +122,7 @@ async fn deprecated_provider_fields_work_alone_and_yield_to_the_current_ones() {
         );
         rig.apply(resource(&listener(rig.address, json!([chain]))))
             .await;
+
         assert_eq!(
             rig.dial_as(&[FRONTEND]).code(&Call::unary()).await,
             Some(Code::Ok)
@@ -150,10 +133,8 @@ async fn deprecated_provider_fields_work_alone_and_yield_to_the_current_ones() {
 
 #[tokio::test]
 async fn each_choice_of_credentials_serves_what_it_says() {
-    let (logs, own) = (
-        Logs::capture(),
-        Authority::new().issue(&["localhost", FRONTEND]),
-    );
+    let logs = Logs::capture();
+    let own = Authority::new().issue(&["localhost", FRONTEND]);
     let config = || server_config(&own, Some(own.root_pem()));
     // Who gets in on a chain without TLS, and on one with it.
     for (credentials, expected) in [
@@ -166,21 +147,17 @@ async fn each_choice_of_credentials_serves_what_it_says() {
         ),
         (Credentials::dangerous_always_tls(config()), ["own", "own"]),
     ] {
-        let rig = Setup {
+        let setup = Setup {
             server: echo_server(credentials),
             ..Setup::default()
-        }
-        .start()
-        .await;
-        for (chain, expected) in [ChainSpec::new("a"), ChainSpec::new("a").mtls("default")]
-            .into_iter()
-            .zip(expected)
-        {
-            rig.apply_chain(chain.rbac(
-                "authz",
-                RbacSpec::allow().policy("p", PolicySpec::any().principal(FRONTEND)),
-            ))
-            .await;
+        };
+        let rig = setup.start().await;
+        let chains = [ChainSpec::new("a"), ChainSpec::new("a").mtls("default")];
+        for (chain, expected) in chains.into_iter().zip(expected) {
+            let only_frontend =
+                RbacSpec::allow().policy("p", PolicySpec::any().principal(FRONTEND));
+            rig.apply_chain(chain.rbac("authz", only_frontend)).await;
+
             for (kind, dial) in [
                 ("plain", rig.dial()),
                 ("own", rig.dial().identity(&own)),
@@ -204,12 +181,11 @@ async fn each_choice_of_credentials_serves_what_it_says() {
 
 #[tokio::test]
 async fn rotation_reaches_new_connections_and_one_caught_halfway_keeps_the_old_pair() {
-    let (logs, folder, authority) = (
-        Logs::everything(),
-        tempfile::tempdir().unwrap(),
-        Authority::new(),
-    );
-    let (first, second) = (authority.issue(&["first"]), authority.issue(&["second"]));
+    let logs = Logs::everything();
+    let folder = tempfile::tempdir().unwrap();
+    let authority = Authority::new();
+    let first = authority.issue(&["first"]);
+    let second = authority.issue(&["second"]);
     let rig = with_folder(folder.path(), &first).await;
     let mut earlier = expecting(&rig, &first, "first").connect().await.unwrap();
 
@@ -218,41 +194,41 @@ async fn rotation_reaches_new_connections_and_one_caught_halfway_keeps_the_old_p
         .await;
     assert_has(logs.text(), &[&path]);
     assert!(!expecting(&rig, &first, "first").is_refused().await);
+
     write(&folder, "key.pem", second.key_pem());
     until(async || !expecting(&rig, &first, "second").is_refused().await).await;
     assert!(earlier.is_undisturbed().await);
-    assert!(
-        second
-            .key_pem()
-            .lines()
-            .all(|line| !logs.text().contains(line))
-    );
+
+    for line in second.key_pem().lines() {
+        assert!(!logs.text().contains(line));
+    }
 }
 
 #[tokio::test]
 async fn kubernetes_symlink_swap_replaces_the_roots_and_no_session_outlives_them() {
-    let (folder, old, new) = (
-        tempfile::tempdir().unwrap(),
-        Authority::new().issue(&["localhost"]),
-        Authority::new().issue(&["localhost"]),
-    );
+    let folder = tempfile::tempdir().unwrap();
+    let old = Authority::new().issue(&["localhost"]);
+    let new = Authority::new().issue(&["localhost"]);
     let publish = |name: &str, certificate| {
-        std::fs::create_dir(folder.path().join(name)).unwrap();
-        write_certificate(folder.path().join(name), certificate);
-        std::os::unix::fs::symlink(name, folder.path().join("..data_tmp")).unwrap();
-        std::fs::rename(
-            folder.path().join("..data_tmp"),
-            folder.path().join("..data"),
-        )
-        .unwrap();
+        let version = folder.path().join(name);
+        std::fs::create_dir(&version).unwrap();
+        write_certificate(version, certificate);
+        let staged = folder.path().join("..data_tmp");
+        std::os::unix::fs::symlink(name, &staged).unwrap();
+        std::fs::rename(staged, folder.path().join("..data")).unwrap();
     };
     publish("..1", &old);
     let link = |name: &str| {
-        std::os::unix::fs::symlink(format!("..data/{name}"), folder.path().join(name))
-            .map(|()| folder.path().join(name))
-            .unwrap()
+        let path = folder.path().join(name);
+        std::os::unix::fs::symlink(format!("..data/{name}"), &path).unwrap();
+        path
     };
-    let files = json!({"certificate_file": link("cert.pem"), "private_key_file": link("key.pem"), "ca_certificate_file": link("ca.pem"), "refresh_interval": "0.02s"});
+    let files = json!({
+        "certificate_file": link("cert.pem"),
+        "private_key_file": link("key.pem"),
+        "ca_certificate_file": link("ca.pem"),
+        "refresh_interval": "0.02s",
+    });
     let rig = with_files(files.clone(), files).await;
 
     let former = rig.dial().tls(
@@ -270,6 +246,7 @@ async fn kubernetes_symlink_swap_replaces_the_roots_and_no_session_outlives_them
         again.get_ref().1.handshake_kind(),
         Some(rustls::HandshakeKind::Full)
     );
+
     publish("..2", &new);
     until(async || !rig.dial().identity(&new).is_refused().await).await;
     assert!(former.is_refused().await);
@@ -277,11 +254,9 @@ async fn kubernetes_symlink_swap_replaces_the_roots_and_no_session_outlives_them
 
 #[tokio::test]
 async fn missing_files_are_reported_and_awaited_and_never_mean_the_fallback() {
-    let (logs, folder, certificate) = (
-        Logs::capture(),
-        tempfile::tempdir().unwrap(),
-        Authority::new().issue(&["localhost"]),
-    );
+    let logs = Logs::capture();
+    let folder = tempfile::tempdir().unwrap();
+    let certificate = Authority::new().issue(&["localhost"]);
     let files = with(
         write_certificate(&folder, &certificate),
         json!({"refresh_interval": "900s"}),
@@ -293,6 +268,7 @@ async fn missing_files_are_reported_and_awaited_and_never_mean_the_fallback() {
     let plain = rig.dial();
     let (is_refused, ()) = tokio::join!(plain.is_refused(), async {
         until(async || rig.handle.stats().connections.open == 1).await;
+        // Past the default handshake timeout of two minutes.
         skip(121 * SECOND).await;
     });
     assert!(is_refused);
@@ -300,6 +276,7 @@ async fn missing_files_are_reported_and_awaited_and_never_mean_the_fallback() {
         logs.text(),
         &["timed out waiting for the certificate provider"],
     );
+
     write_certificate(&folder, &certificate);
     assert_eq!(
         rig.dial().identity(&certificate).code(&Call::unary()).await,
@@ -310,14 +287,14 @@ async fn missing_files_are_reported_and_awaited_and_never_mean_the_fallback() {
 
 #[tokio::test]
 async fn expired_certificate_is_reported_with_its_path_and_in_the_counters() {
-    let (logs, folder) = (Logs::capture(), tempfile::tempdir().unwrap());
-    let rig = with_folder(
-        folder.path(),
-        &Authority::new().issue_expired(&["localhost"]),
-    )
-    .await;
+    let logs = Logs::capture();
+    let folder = tempfile::tempdir().unwrap();
+    let expired = Authority::new().issue_expired(&["localhost"]);
+    let rig = with_folder(folder.path(), &expired).await;
+
     logs.wait_for("cert.pem: the certificate expired at 2001-01-01")
         .await;
+    // 2001-01-01 in Unix time.
     assert_eq!(
         rig.handle.stats().certificate_expiry["identity"],
         std::time::UNIX_EPOCH + 978_307_200 * SECOND
@@ -326,26 +303,22 @@ async fn expired_certificate_is_reported_with_its_path_and_in_the_counters() {
 
 #[tokio::test]
 async fn provider_may_hold_only_an_identity_or_only_roots_and_fails_the_other_role() {
-    let (logs, folder, certificate) = (
-        Logs::capture(),
-        tempfile::tempdir().unwrap(),
-        Authority::new().issue(&["localhost"]),
-    );
+    let logs = Logs::capture();
+    let folder = tempfile::tempdir().unwrap();
+    let certificate = Authority::new().issue(&["localhost"]);
     let files = write_certificate(&folder, &certificate);
-    let rig = with_files(
-        with(files.clone(), json!({"ca_certificate_file": null})),
-        json!({"ca_certificate_file": files["ca_certificate_file"]}),
-    )
-    .await;
+    let only_identity = with(files.clone(), json!({"ca_certificate_file": null}));
+    let only_roots = json!({"ca_certificate_file": files["ca_certificate_file"]});
+    let rig = with_files(only_identity, only_roots).await;
     assert_eq!(
         rig.dial().identity(&certificate).code(&Call::unary()).await,
         Some(Code::Ok)
     );
+
     for instance in ["identity", "roots"] {
         rig.apply_chain(ChainSpec::new("a").mtls(instance)).await;
-        assert!(
-            rig.dial().identity(&certificate).is_refused().await && rig.dial().is_refused().await
-        );
+        assert!(rig.dial().identity(&certificate).is_refused().await);
+        assert!(rig.dial().is_refused().await);
     }
     assert_has(
         logs.text(),
@@ -358,7 +331,8 @@ async fn provider_may_hold_only_an_identity_or_only_roots_and_fails_the_other_ro
 
 #[tokio::test]
 async fn keys_load_in_every_form_and_as_people_save_them() {
-    let (folder, client) = (tempfile::tempdir().unwrap(), Authority::new().issue(&[]));
+    let folder = tempfile::tempdir().unwrap();
+    let client = Authority::new().issue(&[]);
     let read =
         |name: &str| std::fs::read_to_string(format!("tests/fixtures/keys/{name}.pem")).unwrap();
     for (certificate, key) in [
@@ -371,29 +345,22 @@ async fn keys_load_in_every_form_and_as_people_save_them() {
             .replacen("-----BEGIN", "  -----BEGIN", 1)
             .into_bytes();
         for saved in as_people_save(&read(key)).into_iter().chain([indented]) {
-            let files = json!({"certificate_file": write(&folder, "c", read(certificate)), "private_key_file": write(&folder, "k", saved)});
-            let rig = with_files(
-                files,
-                json!({"ca_certificate_file": write(&folder, "r", client.root_pem())}),
-            )
-            .await;
-            assert!(
-                !rig.dial()
-                    .tls(&read(certificate), Some((client.pem(), client.key_pem())))
-                    .is_refused()
-                    .await,
-                "{key}"
-            );
+            let files = json!({
+                "certificate_file": write(&folder, "c", read(certificate)),
+                "private_key_file": write(&folder, "k", saved),
+            });
+            let roots = json!({"ca_certificate_file": write(&folder, "r", client.root_pem())});
+            let rig = with_files(files, roots).await;
+            let identity = Some((client.pem(), client.key_pem()));
+            let dial = rig.dial().tls(&read(certificate), identity);
+            assert!(!dial.is_refused().await, "{key}");
         }
     }
-    assert_has(
-        Identity::from_pem(&read("rsa-cert"), &read("rsa-cert")).unwrap_err(),
-        &["no unencrypted PKCS#1, PKCS#8 or SEC1"],
-    );
-    assert_has(
-        Roots::from_pem(&read("rsa-cert")[..200]).unwrap_err(),
-        &["no END line"],
-    );
+
+    let error = Identity::from_pem(&read("rsa-cert"), &read("rsa-cert")).unwrap_err();
+    assert_has(error, &["no unencrypted PKCS#1, PKCS#8 or SEC1"]);
+    let error = Roots::from_pem(&read("rsa-cert")[..200]).unwrap_err();
+    assert_has(error, &["no END line"]);
 }
 
 fn bundle(authority: &Authority) -> Value {
@@ -402,41 +369,38 @@ fn bundle(authority: &Authority) -> Value {
         .lines()
         .filter(|line| !line.starts_with('-'))
         .collect();
-    json!({"spiffe_sequence": 1, "keys": [{"kty": "EC", "use": "jwt-svid"}, {"kty": "EC", "use": "x509-svid", "x5c": [der]}]})
+    json!({
+        "spiffe_sequence": 1,
+        "keys": [{"kty": "EC", "use": "jwt-svid"}, {"kty": "EC", "use": "x509-svid", "x5c": [der]}],
+    })
 }
 
 #[tokio::test]
 async fn spiffe_bundle_map_trusts_each_root_for_its_own_domain_only() {
-    let (logs, folder, red, blue) = (
-        Logs::capture(),
-        tempfile::tempdir().unwrap(),
-        Authority::new(),
-        Authority::new(),
-    );
+    let logs = Logs::capture();
+    let folder = tempfile::tempdir().unwrap();
+    let red = Authority::new();
+    let blue = Authority::new();
     let server = Authority::new();
     let map = |domains: Value| {
-        write(
-            &folder,
-            "map.json",
-            json!({"trust_domains": domains}).to_string(),
-        )
+        let text = json!({"trust_domains": domains}).to_string();
+        write(&folder, "map.json", text)
     };
-    let files = json!({"spiffe_trust_bundle_map_file": map(json!({"red": bundle(&red), "blue": bundle(&blue)}))});
+    let map_file = map(json!({"red": bundle(&red), "blue": bundle(&blue)}));
+    let files = json!({"spiffe_trust_bundle_map_file": map_file});
     let files = with(
         write_certificate(&folder, &server.issue(&["localhost"])),
         files,
     );
     let rig = with_files(files.clone(), files).await;
+
     let admits = async |authority: &Authority, names: &[&str]| {
         let client = authority.issue(names);
-        !rig.dial()
-            .tls(server.pem(), Some((client.pem(), client.key_pem())))
-            .is_refused()
-            .await
+        let identity = Some((client.pem(), client.key_pem()));
+        !rig.dial().tls(server.pem(), identity).is_refused().await
     };
-    assert!(
-        admits(&red, &["spiffe://red/a"]).await && admits(&blue, &["spiffe://blue/a", "dns"]).await
-    );
+    assert!(admits(&red, &["spiffe://red/a"]).await);
+    assert!(admits(&blue, &["spiffe://blue/a", "dns"]).await);
     for (authority, names) in [
         (&blue, &["spiffe://red/a"][..]),
         (&red, &["spiffe://green/a"]),
@@ -448,14 +412,17 @@ async fn spiffe_bundle_map_trusts_each_root_for_its_own_domain_only() {
         assert!(!admits(authority, names).await, "{names:?}");
     }
 
-    map(
-        json!({"blue": bundle(&blue), "red": {"keys": [{"kty": "EC", "use": "x509-svid", "x5c": []}]}}),
-    );
+    map(json!({
+        "blue": bundle(&blue),
+        "red": {"keys": [{"kty": "EC", "use": "x509-svid", "x5c": []}]},
+    }));
     logs.wait_for("trust_domains.red.keys[0]: x5c must hold exactly one")
         .await;
     assert!(admits(&red, &["spiffe://red/a"]).await);
+
     map(json!({}));
     until(async || !admits(&red, &["spiffe://red/a"]).await).await;
+
     for (text, cause) in [
         ("{}", "trust_domains"),
         (
@@ -481,19 +448,18 @@ impl CertificateProvider for Vault {
 
 #[tokio::test]
 async fn users_provider_is_awaited_rotates_and_can_withdraw_its_certificate() {
-    let (vault, authority) = (WatchSender::new(), Authority::new());
-    let rig = Setup {
+    let vault = WatchSender::new();
+    let authority = Authority::new();
+    let setup = Setup {
         validator: Validator::builder().certificate_provider("vault", Vault(vault.clone())),
         ..Setup::default()
-    }
-    .start()
-    .await;
+    };
+    let rig = setup.start().await;
     rig.apply_chain(ChainSpec::new("a").tls("vault")).await;
+
     for name in ["first", "second"] {
-        let (certificate, dial) = (
-            authority.issue(&[name]),
-            rig.dial().tls(authority.pem(), None).server_name(name),
-        );
+        let certificate = authority.issue(&[name]);
+        let dial = rig.dial().tls(authority.pem(), None).server_name(name);
         let ((), chain) = tokio::join!(biased; async {
             // The first connection is accepted while the provider has nothing.
             until(async || rig.handle.stats().connections.accepted > 0).await;
@@ -501,13 +467,9 @@ async fn users_provider_is_awaited_rotates_and_can_withdraw_its_certificate() {
         }, dial.chain());
         assert_eq!(chain.as_deref(), Some("a"));
     }
+
     vault.fail(Error::new(ErrorKind::Certificate, "revoked"));
-    assert!(
-        rig.dial()
-            .tls(authority.pem(), None)
-            .server_name("second")
-            .is_refused()
-            .await
-            && rig.dial().is_refused().await
-    );
+    let secure = rig.dial().tls(authority.pem(), None).server_name("second");
+    assert!(secure.is_refused().await);
+    assert!(rig.dial().is_refused().await);
 }

@@ -17,22 +17,23 @@ fn update_does_not_wait_for_the_applications_blocking_pool() {
         tokio::runtime::Builder::new_current_thread(),
         tokio::runtime::Builder::new_multi_thread(),
     ] {
-        builder
+        let runtime = builder
             .max_blocking_threads(1)
             .enable_all()
             .build()
-            .unwrap()
-            .block_on(async {
-                let (_hold, held) = mpsc::channel::<()>();
-                tokio::task::spawn_blocking(move || held.recv());
-                let rig = Rig::start().await;
-                promptly(rig.apply_chain(ChainSpec::new("a").rbac("authz", RbacSpec::allow())))
-                    .await;
-                assert_eq!(
-                    rig.dial().code(&Call::unary()).await,
-                    Some(Code::PermissionDenied)
-                );
-            });
+            .unwrap();
+        runtime.block_on(async {
+            let (_hold, held) = mpsc::channel::<()>();
+            tokio::task::spawn_blocking(move || held.recv());
+
+            let rig = Rig::start().await;
+            let deny_all = ChainSpec::new("a").rbac("authz", RbacSpec::allow());
+            promptly(rig.apply_chain(deny_all)).await;
+            assert_eq!(
+                rig.dial().code(&Call::unary()).await,
+                Some(Code::PermissionDenied)
+            );
+        });
     }
 }
 
@@ -76,25 +77,23 @@ impl XdsClient for Resending {
 
 #[tokio::test]
 async fn listener_that_is_sent_again_without_pause_does_not_hold_back_routes() {
-    let (socket, routes) = (bind("127.0.0.1:0"), MemoryClient::default());
-    let spec = Resource::from(
-        ListenerSpec::new(socket.local_addr().unwrap()).chain(ChainSpec::new("a").rds("r")),
-    );
+    let socket = bind("127.0.0.1:0");
+    let routes = MemoryClient::default();
+    let address = socket.local_addr().unwrap();
+    let spec = Resource::from(ListenerSpec::new(address).chain(ChainSpec::new("a").rds("r")));
     let listener = Validator::default().listener(spec.bytes()).unwrap();
-    let listener = XdsListener::new(
-        socket,
-        Resending {
-            routes: routes.clone(),
-            listener,
-            sender: WatchSender::new(),
-        },
-    );
+    let client = Resending {
+        routes: routes.clone(),
+        listener,
+        sender: WatchSender::new(),
+    };
+    let listener = XdsListener::new(socket, client);
     let handle = listener.as_ref().unwrap().handle();
+
     for domain in ["a", "b"] {
         let version = routes.set(RoutesSpec::new("r").host(domain, [])).unwrap();
-        promptly(handle.wait_for(|status| status.routes_version("r") == Some(&version)))
-            .await
-            .unwrap();
+        let applied = handle.wait_for(|status| status.routes_version("r") == Some(&version));
+        promptly(applied).await.unwrap();
     }
 }
 
@@ -103,17 +102,13 @@ async fn file_that_could_not_be_read_once_is_read_again() {
     let None = in_child("ulimit -n 100") else {
         return;
     };
-    let (folder, socket) = (tempfile::tempdir().unwrap(), bind("127.0.0.1:0"));
+    let folder = tempfile::tempdir().unwrap();
+    let socket = bind("127.0.0.1:0");
     let text = listener(socket.local_addr().unwrap(), json!([chain(json!({}))])).to_string();
-    let (path, next) = (
-        write(&folder, "l.json", &text),
-        write(&folder, "next.json", &text),
-    );
-    let listener = XdsListener::new(
-        socket,
-        FileClient::new([&path], Validator::default()).unwrap(),
-    )
-    .unwrap();
+    let path = write(&folder, "l.json", &text);
+    let next = write(&folder, "next.json", &text);
+    let client = FileClient::new([&path], Validator::default()).unwrap();
+    let listener = XdsListener::new(socket, client).unwrap();
     let handle = listener.handle();
     handle.active("1").await.unwrap();
 
@@ -124,6 +119,7 @@ async fn file_that_could_not_be_read_once_is_read_again() {
         .wait_for(|status| status.ambient_error().is_some())
         .await
         .unwrap();
+
     drop(descriptors);
     assert_eq!(
         promptly(handle.active("2")).await.unwrap().ambient_error(),
@@ -134,12 +130,11 @@ async fn file_that_could_not_be_read_once_is_read_again() {
 #[tokio::test]
 async fn listener_waits_for_its_routes_no_longer_than_the_warming_timeout() {
     let rig = Rig::with(XdsListener::builder().warming_timeout(20 * SECOND)).await;
-    let version = rig
-        .xds
-        .set(rig.spec().default_chain(ChainSpec::new("a").rds("never")))
-        .unwrap();
+    let spec = rig.spec().default_chain(ChainSpec::new("a").rds("never"));
+    let version = rig.xds.set(spec).unwrap();
     until(async || rig.xds.watched().contains(&"never".to_owned())).await;
     assert_eq!(rig.handle.status().mode(), Mode::Starting);
+
     skip(21 * SECOND).await;
     promptly(rig.handle.active(&version)).await.unwrap();
     assert_eq!(
@@ -153,11 +148,9 @@ async fn sender_learns_when_its_last_watch_is_dropped() {
     let sender = WatchSender::<Listener>::new();
     let watch = sender.subscribe();
     let mut unwatched = std::pin::pin!(sender.unwatched());
-    assert!(
-        tokio::time::timeout(SECOND * 0, &mut unwatched)
-            .await
-            .is_err()
-    );
+    let early = tokio::time::timeout(SECOND * 0, &mut unwatched).await;
+    assert!(early.is_err());
+
     drop(watch);
     promptly(unwatched).await;
 }

@@ -45,12 +45,11 @@ const SHAPES: [(&str, Shape); 10] = [
         routes(count, |n| RouteSpec::regex(&format!(".*/Method{n}")))
     }),
     ("virtual hosts", |count| {
-        let hosts = (1..count)
-            .map(|n| format!("*.host{n}.test"))
-            .chain(["*.test".into()]);
-        chain().routes(hosts.fold(RoutesSpec::new("r"), |routes, host| {
-            routes.host(&host, [RouteSpec::prefix("/")])
-        }))
+        let mut routes = RoutesSpec::new("r");
+        for n in 1..count {
+            routes = routes.host(&format!("*.host{n}.test"), [RouteSpec::prefix("/")]);
+        }
+        chain().routes(routes.host("*.test", [RouteSpec::prefix("/")]))
     }),
     ("policies by path", |count| {
         policies(count, |n| {
@@ -76,59 +75,23 @@ const SHAPES: [(&str, Shape); 10] = [
     }),
 ];
 
-fn chain() -> ChainSpec {
-    ChainSpec::new("a").mtls("default")
-}
-
-fn routes(count: usize, other: fn(usize) -> RouteSpec) -> ChainSpec {
-    chain().routes(
-        RoutesSpec::new("r").host("*", (1..count).map(other).chain([RouteSpec::path(UNARY)])),
-    )
-}
-
-fn policies(count: usize, other: fn(usize) -> PolicySpec) -> ChainSpec {
-    let others = (1..count).fold(RbacSpec::allow(), |rbac, n| {
-        rbac.policy(&n.to_string(), other(n))
-    });
-    chain().rbac(
-        "authz",
-        others.policy("last", PolicySpec::any().path(UNARY).principal(CALLER)),
-    )
-}
-
 fn policy(criterion: &mut Criterion) {
-    let (runtime, certificate) = (
-        tokio::runtime::Runtime::new().expect("a runtime"),
-        Authority::new().issue(&["localhost", CALLER]),
-    );
+    let runtime = tokio::runtime::Runtime::new().expect("a runtime");
+    // One certificate serves both ends.
+    let certificate = Authority::new().issue(&["localhost", CALLER]);
     let validator = Validator::builder()
         .certificate_provider("default", certificate.clone())
         .build();
     let xds = MemoryClient::new(validator.clone());
-    let connect = async {
-        let builder = XdsListener::builder().credentials(Credentials::xds_only());
-        let listener = builder.build(
-            tokio::net::TcpListener::bind("127.0.0.1:0").await?,
-            xds.clone(),
-        )?;
-        let (handle, (layer, mut incoming)) = (listener.handle(), PolicyLayer::split(listener));
-        let address = handle
-            .active(&xds.set(ListenerSpec::new(handle.status().address()).chain(chain()))?)
-            .await?
-            .address();
-        let dial = client::Dial::to(address)
-            .identity(&certificate)
-            .unconfirmed();
-        let (client, connection) = tokio::join!(dial.connect(), incoming.next());
-        Ok::<_, client::Failure>((
-            handle,
-            layer,
-            connection.ok_or("no connection")??,
-            (client?, incoming),
-        ))
-    };
-    let (handle, layer, connection, _open) =
-        runtime.block_on(connect).expect("a connection on loopback");
+    let open = runtime
+        .block_on(connect(&xds, &certificate))
+        .expect("a connection on loopback");
+    let OpenConnection {
+        handle,
+        layer,
+        connection,
+        ..
+    } = &open;
     let mut service = layer.layer(tower::service_fn(|_| {
         std::future::ready(Ok::<_, Infallible>(http::Response::new(Body::empty())))
     }));
@@ -137,27 +100,32 @@ fn policy(criterion: &mut Criterion) {
     for (name, shape) in SHAPES {
         let mut group = criterion.benchmark_group(name);
         for count in SIZES {
-            let resource =
-                Resource::from(ListenerSpec::new(handle.status().address()).chain(shape(count)));
+            let spec = ListenerSpec::new(handle.status().address()).chain(shape(count));
+            let resource = Resource::from(spec);
+            let version = xds.set(resource.clone()).expect("it is valid");
             runtime
-                .block_on(handle.active(&xds.set(resource.clone()).expect("it is valid")))
+                .block_on(handle.active(&version))
                 .expect("it is open");
-            group.throughput(Throughput::Elements(1)).sample_size(50).bench_function(
-                BenchmarkId::new("decide", count),
-                |bencher| {
-                    bencher.iter(|| {
-                        let request = http::Request::post(uri.clone())
-                            .header("x-tenant", "none")
-                            .extension(connection.get_ref().info().clone());
-                        let reply = std::pin::pin!(service.call(request.body(Body::empty()).expect("a request")));
-                        let reply = reply.poll(&mut Context::from_waker(Waker::noop()));
-                        assert!(
-                            matches!(reply, Poll::Ready(Ok(response)) if response.headers().is_empty()),
-                            "it was refused"
-                        );
-                    });
-                },
-            );
+
+            group.throughput(Throughput::Elements(1)).sample_size(50);
+            group.bench_function(BenchmarkId::new("decide", count), |bencher| {
+                bencher.iter(|| {
+                    let request = http::Request::post(uri.clone())
+                        .header("x-tenant", "none")
+                        .extension(connection.get_ref().info().clone())
+                        .body(Body::empty())
+                        .expect("a request");
+                    // Nothing here waits, so one poll is enough and no runtime is measured.
+                    let reply = std::pin::pin!(service.call(request));
+                    let reply = reply.poll(&mut Context::from_waker(Waker::noop()));
+                    // A refusal would have its status in the headers.
+                    assert!(
+                        matches!(reply, Poll::Ready(Ok(response)) if response.headers().is_empty()),
+                        "it was refused"
+                    );
+                });
+            });
+
             group
                 .throughput(Throughput::Elements(count as u64))
                 .sample_size(10);
@@ -168,9 +136,68 @@ fn policy(criterion: &mut Criterion) {
     }
 }
 
+/// The server's end of an mTLS connection, and what keeps it open.
+struct OpenConnection {
+    _client: client::Client,
+    _incoming: Incoming<PolicyConnection>,
+    connection: PolicyConnection,
+    layer: PolicyLayer,
+    handle: ListenerHandle,
+}
+
+async fn connect(
+    xds: &MemoryClient,
+    certificate: &Certificate,
+) -> Result<OpenConnection, client::Failure> {
+    let socket = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+    let listener = XdsListener::builder()
+        .credentials(Credentials::xds_only())
+        .build(socket, xds.clone())?;
+    let handle = listener.handle();
+    let (layer, mut incoming) = PolicyLayer::split(listener);
+
+    let address = handle.status().address();
+    let version = xds.set(ListenerSpec::new(address).chain(chain()))?;
+    handle.active(&version).await?;
+
+    let dial = client::Dial::to(address)
+        .identity(certificate)
+        .unconfirmed();
+    let (client, connection) = tokio::join!(dial.connect(), incoming.next());
+    let connection = connection.ok_or("no connection")??;
+    Ok(OpenConnection {
+        _client: client?,
+        _incoming: incoming,
+        connection,
+        layer,
+        handle,
+    })
+}
+
+fn routes(count: usize, other: fn(usize) -> RouteSpec) -> ChainSpec {
+    let routes = (1..count).map(other).chain([RouteSpec::path(UNARY)]);
+    chain().routes(RoutesSpec::new("r").host("*", routes))
+}
+
+fn policies(count: usize, other: fn(usize) -> PolicySpec) -> ChainSpec {
+    let mut rbac = RbacSpec::allow();
+    for n in 1..count {
+        rbac = rbac.policy(&n.to_string(), other(n));
+    }
+    let matching = PolicySpec::any().path(UNARY).principal(CALLER);
+    chain().rbac("authz", rbac.policy("last", matching))
+}
+
+fn chain() -> ChainSpec {
+    ChainSpec::new("a").mtls("default")
+}
+
 criterion_group! {
     name = benches;
-    config = Criterion::default().warm_up_time(Duration::from_millis(200)).measurement_time(Duration::from_millis(600)).nresamples(2000);
+    config = Criterion::default()
+        .warm_up_time(Duration::from_millis(200))
+        .measurement_time(Duration::from_millis(600))
+        .nresamples(2000);
     targets = policy
 }
 criterion_main!(benches);

@@ -10,6 +10,33 @@ use xds_listener::{
     XdsClient, XdsListener,
 };
 
+#[tokio::main]
+async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let client = PushClient::default();
+    let socket = TcpListener::bind("127.0.0.1:0").await?;
+    let mut listener = XdsListener::new(socket, client.clone())?;
+    let address = listener.local_addr();
+
+    // The builders stand in for the application's own source of encoded Listeners.
+    let chain = ChainSpec::new("loopback").source("127.0.0.0/8");
+    let resource = Resource::from(ListenerSpec::new(address).chain(chain));
+    client.push("1", resource.bytes());
+    let status = listener.handle().active("1").await?;
+    println!("{status}");
+
+    let mut caller = TcpStream::connect(address).await?;
+    let mut connection = listener.accept().await?;
+    let greeting = format!("hello from chain {:?}", connection.info().chain_name());
+    connection.write_all(greeting.as_bytes()).await?;
+    // The caller reads until the connection closes.
+    drop(connection);
+
+    let mut heard = String::new();
+    caller.read_to_string(&mut heard).await?;
+    println!("{heard}");
+    Ok(())
+}
+
 /// Serves one Listener, from wherever the application finds its bytes.
 #[derive(Clone, Default)]
 struct PushClient {
@@ -42,28 +69,4 @@ impl XdsClient for PushClient {
             "this client has inline routes only",
         ))
     }
-}
-
-#[tokio::main]
-async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let client = PushClient::default();
-    let mut listener = XdsListener::new(TcpListener::bind("127.0.0.1:0").await?, client.clone())?;
-    let address = listener.local_addr();
-
-    let resource = Resource::from(
-        ListenerSpec::new(address).chain(ChainSpec::new("loopback").source("127.0.0.0/8")),
-    );
-    client.push("1", resource.bytes());
-    println!("{}", listener.handle().active("1").await?);
-
-    let mut caller = TcpStream::connect(address).await?;
-    let mut connection = listener.accept().await?;
-    let greeting = format!("hello from chain {:?}", connection.info().chain_name());
-    connection.write_all(greeting.as_bytes()).await?;
-    drop(connection);
-
-    let mut heard = String::new();
-    caller.read_to_string(&mut heard).await?;
-    println!("{heard}");
-    Ok(())
 }

@@ -60,26 +60,20 @@ async fn main() -> ExitCode {
 }
 
 async fn run(args: Args) -> Result<(), Box<dyn std::error::Error>> {
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
-    let (client, admin) = source(&args)?;
+    // First, so that a signal during start-up also leads to a graceful shutdown.
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+
+    let Source { client, admin } = source(&args)?;
+    let socket = BindOptions::new().bind(args.listen)?;
     let listener = XdsListener::builder()
         .drain_grace(Duration::from_secs(args.drain_grace))
         .drain_spread(Duration::from_secs(args.drain_spread))
         .policy_in_place(args.policy_in_place)
-        .build(BindOptions::new().bind(args.listen)?, client)?;
+        .build(socket, client)?;
 
     if let Some(address) = args.admin {
-        let incoming =
-            TcpIncoming::from(BindOptions::new().bind(address)?).with_nodelay(Some(true));
-        let routes = admin.listener(listener.handle()).into_routes();
-        tokio::spawn(
-            tonic::transport::Server::builder()
-                .add_routes(routes)
-                .serve_with_incoming(incoming),
-        );
+        spawn_admin(address, admin.listener(listener.handle()))?;
     }
 
     let credentials = if args.xds_credentials {
@@ -88,29 +82,58 @@ async fn run(args: Args) -> Result<(), Box<dyn std::error::Error>> {
         Credentials::dangerous_always_plaintext()
     };
     let stop = async {
-        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
     };
-    Ok(XdsServer::builder(credentials)
+    XdsServer::builder(credentials)
         .add_service(echo::EchoServer::default())
         .serve_with_shutdown(listener, stop)
-        .await?)
+        .await?;
+    Ok(())
 }
 
-fn source(args: &Args) -> Result<(Arc<dyn XdsClient>, Admin), xds_listener::Error> {
+/// Where the configuration comes from, and the admin services that report on it.
+struct Source {
+    client: Arc<dyn XdsClient>,
+    admin: Admin,
+}
+
+fn source(args: &Args) -> Result<Source, xds_listener::Error> {
     let mut validator = Validator::builder().tls_inspector(args.tls_inspector);
     if args.config.is_empty() {
         let client = AdsClient::builder(Bootstrap::from_env()?)
             .validator(validator)
             .build()?;
-        return Ok((Arc::new(client.clone()), Admin::new().client(client)));
+        return Ok(Source {
+            client: Arc::new(client.clone()),
+            admin: Admin::new().client(client),
+        });
     }
+
     // With files, a bootstrap is needed only for its certificate providers.
-    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
     if is_set("GRPC_XDS_BOOTSTRAP") || is_set("GRPC_XDS_BOOTSTRAP_CONFIG") {
         validator = validator.bootstrap(&Bootstrap::from_env()?);
     }
-    Ok((
-        Arc::new(FileClient::new(&args.config, validator.build())?),
-        Admin::new(),
-    ))
+    let client = FileClient::new(&args.config, validator.build())?;
+    Ok(Source {
+        client: Arc::new(client),
+        admin: Admin::new(),
+    })
+}
+
+fn is_set(variable: &str) -> bool {
+    std::env::var_os(variable).is_some_and(|value| !value.is_empty())
+}
+
+/// Uses plain tonic, so that the port answers even while xDS has no Listener for the server.
+fn spawn_admin(address: SocketAddr, admin: Admin) -> Result<(), Box<dyn std::error::Error>> {
+    let socket = BindOptions::new().bind(address)?;
+    let incoming = TcpIncoming::from(socket).with_nodelay(Some(true));
+    let serving = tonic::transport::Server::builder()
+        .add_routes(admin.into_routes())
+        .serve_with_incoming(incoming);
+    tokio::spawn(serving);
+    Ok(())
 }

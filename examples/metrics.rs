@@ -1,5 +1,8 @@
 //! Exports the counters through OpenTelemetry, here to standard output.
 
+use std::collections::BTreeMap;
+use std::time::UNIX_EPOCH;
+
 use opentelemetry::KeyValue;
 use opentelemetry::metrics::{Meter, MeterProvider};
 use opentelemetry_sdk::metrics::SdkMeterProvider;
@@ -9,208 +12,217 @@ use xds_listener::{
     AdsClient, ConnectionCounts, ControlPlaneStats, ListenerHandle, Mode, XdsListener,
 };
 
-type Points = Vec<(u64, Vec<KeyValue>)>;
-
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let plane = ControlPlane::start().await?;
     let client = plane.client();
-    let mut listener = XdsListener::new(TcpListener::bind("127.0.0.1:0").await?, client.clone())?;
+    let socket = TcpListener::bind("127.0.0.1:0").await?;
+    let mut listener = XdsListener::new(socket, client.clone())?;
+    let handle = listener.handle();
+    let address = listener.local_addr();
 
     let provider = SdkMeterProvider::builder()
         .with_periodic_exporter(opentelemetry_stdout::MetricExporter::default())
         .build();
-    export_listener(&provider.meter("xds-listener"), &listener.handle());
+    export_listener(&provider.meter("xds-listener"), &handle);
     export_client(&provider.meter("xds-listener"), &client);
 
-    listener
-        .handle()
-        .active(
-            &plane.set(ListenerSpec::new(listener.local_addr()).chain(ChainSpec::new("everyone"))),
-        )
-        .await?;
-    let _caller = TcpStream::connect(listener.local_addr()).await?;
+    // One update and one connection, so that there is something to count.
+    let version = plane.set(ListenerSpec::new(address).chain(ChainSpec::new("everyone")));
+    handle.active(&version).await?;
+    let _caller = TcpStream::connect(address).await?;
     let _connection = listener.accept().await?;
+
     // This exports one last time.
-    Ok(provider.shutdown()?)
+    provider.shutdown()?;
+    Ok(())
 }
 
 fn export_listener(meter: &Meter, handle: &ListenerHandle) {
-    let by_chain = |count: fn(&ConnectionCounts) -> u64| {
-        move |handle: &ListenerHandle| -> Points {
-            handle
-                .stats()
-                .chains
-                .iter()
-                .map(|(name, counts)| (count(counts), vec![KeyValue::new("chain", name.clone())]))
-                .collect()
-        }
-    };
     gauge(meter, "xds.listener.serving", handle, |handle| {
-        vec![((handle.status().mode() == Mode::Serving).into(), vec![])]
+        let is_serving = handle.status().mode() == Mode::Serving;
+        vec![Point::new(is_serving.into())]
     });
-    gauge(
-        meter,
-        "xds.listener.connections.open",
-        handle,
-        by_chain(|counts| counts.open),
-    );
+    gauge(meter, "xds.listener.connections.open", handle, |handle| {
+        by_chain(handle, |counts| counts.open)
+    });
     gauge(
         meter,
         "xds.listener.connections.draining",
         handle,
-        by_chain(|counts| counts.draining),
+        |handle| by_chain(handle, |counts| counts.draining),
     );
     counter(
         meter,
         "xds.listener.connections.accepted",
         handle,
-        by_chain(|counts| counts.accepted),
+        |handle| by_chain(handle, |counts| counts.accepted),
     );
-    counter(
-        meter,
-        "xds.listener.handshake_failures",
-        handle,
-        by_chain(|counts| counts.handshake_failures),
-    );
+    counter(meter, "xds.listener.handshake_failures", handle, |handle| {
+        by_chain(handle, |counts| counts.handshake_failures)
+    });
     counter(meter, "xds.listener.accept_errors", handle, |handle| {
-        vec![(handle.stats().accept_errors, vec![])]
+        vec![Point::new(handle.stats().accept_errors)]
     });
-    counter(
-        meter,
-        "xds.listener.connections.refused",
-        handle,
-        |handle| {
-            handle
-                .stats()
-                .connections
-                .refused
-                .into_iter()
-                .map(|(cause, count)| (count, vec![KeyValue::new("cause", cause)]))
-                .collect()
-        },
-    );
-    counter(meter, "xds.listener.rpcs.denied", handle, |handle| {
-        let denials = handle
-            .stats()
-            .policies
-            .into_iter()
-            .filter(|entry| !entry.shadow);
-        let labels = |filter, policy: Option<String>| {
-            vec![
-                KeyValue::new("filter", filter),
-                KeyValue::new("policy", policy.unwrap_or_default()),
-            ]
-        };
-        denials
-            .map(|entry| (entry.count, labels(entry.filter, entry.policy)))
-            .collect()
-    });
-    gauge(meter, "xds.listener.certificate_expiry", handle, |handle| {
-        let seconds = |time: std::time::SystemTime| {
-            time.duration_since(std::time::UNIX_EPOCH)
-                .unwrap_or_default()
-                .as_secs()
-        };
-        let certificates = handle.stats().certificate_expiry.into_iter();
-        certificates
-            .map(|(provider, time)| (seconds(time), vec![KeyValue::new("provider", provider)]))
-            .collect()
-    });
+    counter(meter, "xds.listener.connections.refused", handle, refusals);
+    counter(meter, "xds.listener.rpcs.denied", handle, denials);
+    gauge(meter, "xds.listener.certificate_expiry", handle, expiries);
 }
+
+fn by_chain(handle: &ListenerHandle, count: fn(&ConnectionCounts) -> u64) -> Vec<Point> {
+    let mut points = Vec::new();
+    for (name, counts) in handle.stats().chains {
+        points.push(Point::new(count(&counts)).label("chain", name));
+    }
+    points
+}
+
+fn refusals(handle: &ListenerHandle) -> Vec<Point> {
+    let mut points = Vec::new();
+    for (cause, count) in handle.stats().connections.refused {
+        points.push(Point::new(count).label("cause", cause));
+    }
+    points
+}
+
+fn denials(handle: &ListenerHandle) -> Vec<Point> {
+    let mut points = Vec::new();
+    for entry in handle.stats().policies {
+        // Shadow rules are counted, but never enforced.
+        if entry.shadow {
+            continue;
+        }
+        let point = Point::new(entry.count)
+            .label("filter", entry.filter)
+            .label("policy", entry.policy.unwrap_or_default());
+        points.push(point);
+    }
+    points
+}
+
+/// In seconds since the Unix epoch.
+fn expiries(handle: &ListenerHandle) -> Vec<Point> {
+    let mut points = Vec::new();
+    for (provider, expiry) in handle.stats().certificate_expiry {
+        let since_epoch = expiry.duration_since(UNIX_EPOCH).unwrap_or_default();
+        points.push(Point::new(since_epoch.as_secs()).label("provider", provider));
+    }
+    points
+}
+
+/// gRFC A78's `grpc.target` for the xDS client of a server.
+const TARGET: &str = "#server";
 
 /// With the names and labels of gRFC A78.
 fn export_client(meter: &Meter, client: &AdsClient) {
-    let target = || KeyValue::new("grpc.target", "#server");
-    let by_server = |points: fn(ControlPlaneStats) -> Points| {
-        move |client: &AdsClient| -> Points {
-            let labelled = client
-                .stats()
-                .control_planes
-                .into_iter()
-                .flat_map(|(uri, stats)| {
-                    let common = [target(), KeyValue::new("grpc.xds.server", uri)];
-                    points(stats)
-                        .into_iter()
-                        .map(move |(value, labels)| (value, [&common[..], &labels].concat()))
-                });
-            labelled.collect()
-        }
-    };
-    fn by_type(counts: impl IntoIterator<Item = (String, u64)>) -> Points {
-        counts
-            .into_iter()
-            .map(|(name, count)| (count, vec![KeyValue::new("grpc.xds.resource_type", name)]))
-            .collect()
-    }
-    gauge(
-        meter,
-        "grpc.xds_client.connected",
-        client,
-        by_server(|stats| vec![(stats.connected.into(), vec![])]),
-    );
-    counter(
-        meter,
-        "grpc.xds_client.server_failure",
-        client,
-        by_server(|stats| vec![(stats.failures, vec![])]),
-    );
+    gauge(meter, "grpc.xds_client.connected", client, |client| {
+        by_server(client, |stats| vec![Point::new(stats.connected.into())])
+    });
+    counter(meter, "grpc.xds_client.server_failure", client, |client| {
+        by_server(client, |stats| vec![Point::new(stats.failures)])
+    });
     counter(
         meter,
         "grpc.xds_client.resource_updates_valid",
         client,
-        by_server(|stats| by_type(stats.valid_updates)),
+        |client| by_server(client, |stats| by_type(stats.valid_updates)),
     );
     counter(
         meter,
         "grpc.xds_client.resource_updates_invalid",
         client,
-        by_server(|stats| by_type(stats.invalid_updates)),
+        |client| by_server(client, |stats| by_type(stats.invalid_updates)),
     );
-    gauge(meter, "grpc.xds_client.resources", client, move |client| {
-        let points = client.stats().resources.into_iter().map(|entry| {
-            let labels = [
-                ("authority", entry.authority),
-                ("cache_state", entry.cache_state),
-                ("resource_type", entry.resource_type),
-            ];
-            let labels = labels.map(|(key, value)| KeyValue::new(format!("grpc.xds.{key}"), value));
-            (entry.count, labels.into_iter().chain([target()]).collect())
-        });
-        points.collect()
-    });
+    gauge(meter, "grpc.xds_client.resources", client, resources);
 }
 
+fn by_server(client: &AdsClient, read: fn(ControlPlaneStats) -> Vec<Point>) -> Vec<Point> {
+    let mut points = Vec::new();
+    for (uri, stats) in client.stats().control_planes {
+        for Point { value, labels } in read(stats) {
+            let mut point = Point::new(value)
+                .label("grpc.target", TARGET)
+                .label("grpc.xds.server", uri.clone());
+            point.labels.extend(labels);
+            points.push(point);
+        }
+    }
+    points
+}
+
+fn by_type(counts: BTreeMap<String, u64>) -> Vec<Point> {
+    let mut points = Vec::new();
+    for (name, count) in counts {
+        points.push(Point::new(count).label("grpc.xds.resource_type", name));
+    }
+    points
+}
+
+fn resources(client: &AdsClient) -> Vec<Point> {
+    let mut points = Vec::new();
+    for entry in client.stats().resources {
+        let point = Point::new(entry.count)
+            .label("grpc.xds.authority", entry.authority)
+            .label("grpc.xds.cache_state", entry.cache_state)
+            .label("grpc.xds.resource_type", entry.resource_type)
+            .label("grpc.target", TARGET);
+        points.push(point);
+    }
+    points
+}
+
+/// Registers a gauge whose points are read from `source` at each export.
 fn gauge<S: Clone + Send + Sync + 'static>(
     meter: &Meter,
     name: &'static str,
     source: &S,
-    read: impl Fn(&S) -> Points + Send + Sync + 'static,
+    read: fn(&S) -> Vec<Point>,
 ) {
     let source = source.clone();
-    let gauge = meter.u64_observable_gauge(name);
-    gauge
-        .with_callback(move |out| {
-            read(&source)
-                .iter()
-                .for_each(|(value, labels)| out.observe(*value, labels))
+    meter
+        .u64_observable_gauge(name)
+        .with_callback(move |observer| {
+            for point in read(&source) {
+                observer.observe(point.value, &point.labels);
+            }
         })
         .build();
 }
 
+/// Like [`gauge`], for values that only grow.
 fn counter<S: Clone + Send + Sync + 'static>(
     meter: &Meter,
     name: &'static str,
     source: &S,
-    read: impl Fn(&S) -> Points + Send + Sync + 'static,
+    read: fn(&S) -> Vec<Point>,
 ) {
     let source = source.clone();
-    let counter = meter.u64_observable_counter(name);
-    counter
-        .with_callback(move |out| {
-            read(&source)
-                .iter()
-                .for_each(|(value, labels)| out.observe(*value, labels))
+    meter
+        .u64_observable_counter(name)
+        .with_callback(move |observer| {
+            for point in read(&source) {
+                observer.observe(point.value, &point.labels);
+            }
         })
         .build();
+}
+
+/// One value of a metric, and the labels that tell it from the others.
+struct Point {
+    value: u64,
+    labels: Vec<KeyValue>,
+}
+
+impl Point {
+    fn new(value: u64) -> Self {
+        Self {
+            value,
+            labels: Vec::new(),
+        }
+    }
+
+    fn label(mut self, key: &'static str, value: impl Into<opentelemetry::Value>) -> Self {
+        self.labels.push(KeyValue::new(key, value));
+        self
+    }
 }

@@ -3,6 +3,8 @@
 #[path = "support/echo.rs"]
 mod echo;
 
+use std::net::SocketAddr;
+
 use echo::{EchoServer, Message};
 use tokio::net::TcpListener;
 use tonic::Request;
@@ -15,49 +17,45 @@ use xds_listener::{AdsClient, ConnectionInfo, Credentials, Validator, XdsListene
 const FRONTEND: &str = "spiffe://cluster.local/ns/shop/sa/frontend";
 const BATCH: &str = "spiffe://cluster.local/ns/shop/sa/batch";
 
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
 #[tokio::main]
-async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let (plane, mesh) = (ControlPlane::start().await?, Authority::new());
-    // On a real mesh the bootstrap names the certificate files, and `AdsClient::from_env` is all it takes.
-    let validator =
-        Validator::builder().certificate_provider("default", mesh.issue(&["localhost"]));
+async fn main() -> Result<()> {
+    let plane = ControlPlane::start().await?;
+    let mesh = Authority::new();
+
+    // On a real mesh the bootstrap names the certificate files, and `AdsClient::from_env` is all
+    // it takes.
+    let certificate = mesh.issue(&["localhost"]);
+    let validator = Validator::builder().certificate_provider("default", certificate);
     let client = AdsClient::builder(plane.bootstrap())
         .validator(validator)
         .build()?;
-    let listener = XdsListener::new(TcpListener::bind("127.0.0.1:0").await?, client)?;
-    let (handle, address) = (listener.handle(), listener.local_addr());
-    tokio::spawn(
-        XdsServer::builder(Credentials::xds_only())
-            .add_service(EchoServer(greet))
-            .serve(listener),
-    );
 
+    let socket = TcpListener::bind("127.0.0.1:0").await?;
+    let listener = XdsListener::new(socket, client)?;
+    let handle = listener.handle();
+    let address = listener.local_addr();
+    let server = XdsServer::builder(Credentials::xds_only()).add_service(EchoServer(greet));
+    tokio::spawn(server.serve(listener));
+
+    // The control plane sends no keys: it names the certificate provider that was added above.
     let rbac = RbacSpec::allow().policy("frontend-only", PolicySpec::any().principal(FRONTEND));
     let chain = ChainSpec::new("mtls").mtls("default").rbac("authz", rbac);
-    handle
-        .active(&plane.set(ListenerSpec::new(address).chain(chain)))
-        .await?;
+    let version = plane.set(ListenerSpec::new(address).chain(chain));
+    handle.active(&version).await?;
 
-    let call = async |caller: Certificate| -> Result<String, Box<dyn std::error::Error>> {
-        let tls = ClientTlsConfig::new()
-            .domain_name("localhost")
-            .ca_certificate(transport::Certificate::from_pem(mesh.pem()))
-            .identity(transport::Identity::from_pem(
-                caller.pem(),
-                caller.key_pem(),
-            ));
-        let channel = Endpoint::from_shared(format!("https://{address}"))?
-            .tls_config(tls)?
-            .connect_lazy();
-        let reply = echo::unary(&channel, Request::new("hello".into())).await;
-        Ok(reply.unwrap_or_else(|status| format!("{:?}: {}", status.code(), status.message())))
-    };
-    println!("frontend: {}", call(mesh.issue(&[FRONTEND])).await?);
-    println!("batch:    {}", call(mesh.issue(&[BATCH])).await?);
-    println!(
-        "impostor: {}",
-        call(Authority::new().issue(&[FRONTEND])).await?
-    );
+    let frontend = mesh.issue(&[FRONTEND]);
+    println!("frontend: {}", call(address, &mesh, &frontend).await?);
+
+    // The mesh vouches for this caller, but no policy allows it.
+    let batch = mesh.issue(&[BATCH]);
+    println!("batch:    {}", call(address, &mesh, &batch).await?);
+
+    // The right name from the wrong authority does not get past the handshake.
+    let impostor = Authority::new().issue(&[FRONTEND]);
+    println!("impostor: {}", call(address, &mesh, &impostor).await?);
+
     let stats = handle.stats();
     println!(
         "denied RPCs: {}, failed handshakes: {}",
@@ -66,16 +64,32 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     Ok(())
 }
 
+/// The server's handler.
 fn greet(request: Request<Message>) -> Message {
-    let caller = request
-        .extensions()
-        .get::<ConnectionInfo>()
-        .and_then(ConnectionInfo::spiffe_id);
+    let info = request.extensions().get::<ConnectionInfo>();
+    let caller = info
+        .and_then(ConnectionInfo::spiffe_id)
+        .unwrap_or("stranger");
+    let greeting = &request.get_ref().message;
     Message {
-        message: format!(
-            "{}, {}",
-            request.get_ref().message,
-            caller.unwrap_or("stranger")
-        ),
+        message: format!("{greeting}, {caller}"),
+    }
+}
+
+/// Makes one call as `caller`, and gives the reply or the reason that there was none.
+async fn call(address: SocketAddr, mesh: &Authority, caller: &Certificate) -> Result<String> {
+    let root = transport::Certificate::from_pem(mesh.pem());
+    let identity = transport::Identity::from_pem(caller.pem(), caller.key_pem());
+    let tls = ClientTlsConfig::new()
+        .domain_name("localhost")
+        .ca_certificate(root)
+        .identity(identity);
+    // Lazily, so that a failed handshake shows as the status of the call.
+    let channel = Endpoint::from_shared(format!("https://{address}"))?
+        .tls_config(tls)?
+        .connect_lazy();
+    match echo::unary(&channel, Request::new("hello".into())).await {
+        Ok(reply) => Ok(reply),
+        Err(status) => Ok(format!("{:?}: {}", status.code(), status.message())),
     }
 }

@@ -22,23 +22,20 @@ pub(crate) fn tagged(name: &str) -> RoutesSpec {
 
 /// The last of the chains is `last`, for loopback.
 pub(crate) fn many_chains(
-    spec: ListenerSpec,
+    mut spec: ListenerSpec,
     count: u32,
     own_routes: bool,
     last: ChainSpec,
 ) -> Resource {
-    let others = (1..count).map(|n| host(n).to_string()).map(|ip| {
-        let chain = ChainSpec::new(&ip).source(&format!("{ip}/32"));
+    for n in 1..count {
+        let ip = host(n).to_string();
+        let mut chain = ChainSpec::new(&ip).source(&format!("{ip}/32"));
         if own_routes {
-            chain.routes(tagged(&ip))
-        } else {
-            chain
+            chain = chain.routes(tagged(&ip));
         }
-    });
-    others
-        .fold(spec, ListenerSpec::chain)
-        .chain(last.source("127.0.0.0/8"))
-        .into()
+        spec = spec.chain(chain);
+    }
+    spec.chain(last.source("127.0.0.0/8")).into()
 }
 
 /// mTLS with this many routes and as many policies, of which the last match.
@@ -53,43 +50,47 @@ pub(crate) enum Guard {
 impl Guard {
     pub(crate) fn chain(self) -> ChainSpec {
         let (Self::ByPath(count) | Self::ByHeader(count)) = self;
-        let (mut routes, mut rbac) = (Vec::new(), RbacSpec::allow());
+        let mut routes = Vec::new();
+        let mut rbac = RbacSpec::allow();
+        // Number 0 is the one that matches.
         for n in (1..count).chain([0]) {
             let name = if n == 0 {
                 "last".to_owned()
             } else {
                 n.to_string()
             };
-            let (route, policy) = match self {
-                Self::ByHeader(_) => (
-                    RouteSpec::path(UNARY).header(TENANT, &name),
-                    PolicySpec::any()
-                        .path(UNARY)
-                        .principal(CALLER)
-                        .header(TENANT, &name),
-                ),
-                Self::ByPath(_) if n == 0 => (
-                    RouteSpec::path(UNARY),
-                    PolicySpec::any().path(UNARY).principal(CALLER),
-                ),
-                Self::ByPath(_) => {
-                    let (other, stranger) = (format!("{UNARY}{n}"), format!("{CALLER}{n}"));
-                    let (path, caller) =
-                        [(&*other, &*stranger), (UNARY, &stranger), (&other, CALLER)]
-                            [n as usize % 3];
-                    (
-                        RouteSpec::path(&other),
-                        PolicySpec::any().path(path).principal(caller),
-                    )
-                }
-            };
-            routes.push(route);
-            rbac = rbac.policy(&name, policy);
+            routes.push(self.route(n, &name));
+            rbac = rbac.policy(&name, self.policy(n, &name));
         }
         ChainSpec::new("a")
             .mtls("default")
             .routes(RoutesSpec::new("r").host("*", routes))
             .rbac("authz", rbac)
+    }
+
+    fn route(self, n: u32, name: &str) -> RouteSpec {
+        match self {
+            Self::ByHeader(_) => RouteSpec::path(UNARY).header(TENANT, name),
+            Self::ByPath(_) if n == 0 => RouteSpec::path(UNARY),
+            Self::ByPath(_) => RouteSpec::path(&format!("{UNARY}{n}")),
+        }
+    }
+
+    fn policy(self, n: u32, name: &str) -> PolicySpec {
+        let policy = |path: &str, caller: &str| PolicySpec::any().path(path).principal(caller);
+        match self {
+            Self::ByHeader(_) => policy(UNARY, CALLER).header(TENANT, name),
+            Self::ByPath(_) if n == 0 => policy(UNARY, CALLER),
+            Self::ByPath(_) => {
+                let other_path = format!("{UNARY}{n}");
+                let stranger = format!("{CALLER}{n}");
+                match n % 3 {
+                    0 => policy(&other_path, &stranger),
+                    1 => policy(UNARY, &stranger),
+                    _ => policy(&other_path, CALLER),
+                }
+            }
+        }
     }
 
     /// The same for every guard, so that their costs can be compared.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::task::JoinSet;
+use xds_listener::Resource;
 use xds_listener::testing::ChainSpec;
 
 use crate::client::{Call, Client, Dial};
@@ -48,8 +49,8 @@ enum Worker {
 
 impl Load {
     pub(crate) async fn start(self, kind: Kind, programs: &Programs) -> Result<Run> {
-        self.warm_up(Server::start(kind, programs, Launch::Plain).await?)
-            .await
+        let server = Server::start(kind, programs, Launch::Plain).await?;
+        self.warm_up(server).await
     }
 
     pub(crate) async fn count_instructions(
@@ -57,70 +58,22 @@ impl Load {
         kind: Kind,
         programs: &Programs,
     ) -> Result<Figures> {
-        let mut run = self
-            .warm_up(Server::start(kind, programs, Launch::Callgrind).await?)
-            .await?;
+        let server = Server::start(kind, programs, Launch::Callgrind).await?;
+        let mut run = self.warm_up(server).await?;
+        // Discards what start-up and the warm-up took.
         run.server.take_instructions()?;
         run.take_turn(COUNTED).await?;
-        Ok(vec![(
-            "each, outside the kernel",
-            run.server.take_instructions()? / run.latencies.len() as f64,
-        )])
+        let each = run.server.take_instructions()? / run.latencies.len() as f64;
+        Ok(vec![("each, outside the kernel", each)])
     }
 
     async fn warm_up(self, server: Server) -> Result<Run> {
-        let plain = ChainSpec::new("a");
-        let (chains, chain, is_mtls, call) = match self {
-            Self::Unary {
-                guard: Some(guard), ..
-            } => (1, guard.chain(), true, Guard::call()),
-            Self::Unary { guard: None, .. } => (1, plain, false, Call::unary()),
-            Self::Connect {
-                chains, is_mtls, ..
-            } => (
-                chains,
-                if is_mtls {
-                    plain.mtls("default")
-                } else {
-                    plain
-                },
-                is_mtls,
-                Call::unary(),
-            ),
-        };
-        let mut dial = if matches!(self, Self::Connect { waits: true, .. }) {
-            Dial::to(server.address)
-        } else {
-            server.dial()
-        };
-        if is_mtls {
-            dial = dial.identity(&server.authority.issue(&[CALLER]));
-            dial.tls
-                .iter_mut()
-                .for_each(|config| config.resumption = rustls::client::Resumption::disabled());
-        }
-        server
-            .plane
-            .set(many_chains(server.spec(), chains, false, chain));
+        let dial = self.dial(&server);
+        let call = self.call();
+        server.plane.set(self.listener(&server));
         first_answer(&dial, &call).await?;
 
-        let mut workers = Vec::new();
-        match self {
-            Self::Unary {
-                connections,
-                calls_each,
-                ..
-            } => {
-                for _ in 0..connections {
-                    let worker = Worker::Calling(dial.connect().await?, call.clone());
-                    workers.extend(std::iter::repeat_n(Arc::new(worker), calls_each));
-                }
-            }
-            Self::Connect { .. } => workers.resize(
-                CONNECTING_AT_ONCE,
-                Arc::new(Worker::Connecting(dial.into())),
-            ),
-        }
+        let workers = self.workers(dial, &call).await?;
         let mut run = Run {
             server,
             workers,
@@ -136,11 +89,75 @@ impl Load {
             ..run
         })
     }
+
+    fn dial(self, server: &Server) -> Dial {
+        let mut dial = if matches!(self, Self::Connect { waits: true, .. }) {
+            Dial::to(server.address)
+        } else {
+            server.dial()
+        };
+        let is_mtls = match self {
+            Self::Unary { guard, .. } => guard.is_some(),
+            Self::Connect { is_mtls, .. } => is_mtls,
+        };
+        if is_mtls {
+            dial = dial.identity(&server.authority.issue(&[CALLER]));
+            // So that every connection pays for a full handshake.
+            if let Some(config) = &mut dial.tls {
+                config.resumption = rustls::client::Resumption::disabled();
+            }
+        }
+        dial
+    }
+
+    fn call(self) -> Call {
+        match self {
+            Self::Unary { guard: Some(_), .. } => Guard::call(),
+            Self::Unary { guard: None, .. } | Self::Connect { .. } => Call::unary(),
+        }
+    }
+
+    fn listener(self, server: &Server) -> Resource {
+        let chains = match self {
+            Self::Unary { .. } => 1,
+            Self::Connect { chains, .. } => chains,
+        };
+        let last = match self {
+            Self::Unary {
+                guard: Some(guard), ..
+            } => guard.chain(),
+            Self::Connect { is_mtls: true, .. } => ChainSpec::new("a").mtls("default"),
+            _ => ChainSpec::new("a"),
+        };
+        many_chains(server.spec(), chains, false, last)
+    }
+
+    async fn workers(self, dial: Dial, call: &Call) -> Result<Vec<Arc<Worker>>> {
+        let mut workers = Vec::new();
+        match self {
+            Self::Unary {
+                connections,
+                calls_each,
+                ..
+            } => {
+                for _ in 0..connections {
+                    let worker = Worker::Calling(dial.connect().await?, call.clone());
+                    workers.extend(std::iter::repeat_n(Arc::new(worker), calls_each));
+                }
+            }
+            Self::Connect { .. } => {
+                let worker = Worker::Connecting(Box::new(dial));
+                workers.resize(CONNECTING_AT_ONCE, Arc::new(worker));
+            }
+        }
+        Ok(workers)
+    }
 }
 
 impl Run {
     pub(crate) async fn take_turn(&mut self, length: Duration) -> Result<()> {
-        let (began, mut tasks) = (Instant::now(), JoinSet::new());
+        let began = Instant::now();
+        let mut tasks = JoinSet::new();
         for worker in self.workers.clone() {
             tasks.spawn(async move {
                 let mut latencies = Vec::new();
@@ -162,8 +179,9 @@ impl Run {
 
     /// The CPU includes what the server did between its turns, such as collecting garbage.
     pub(crate) fn figures(mut self) -> Result<Figures> {
-        let (cpu, count) = (self.server.cpu()? - self.cpu_before, self.latencies.len());
-        let p99 = *self.latencies.select_nth_unstable(count * 99 / 100).1;
+        let cpu = self.server.cpu()? - self.cpu_before;
+        let count = self.latencies.len();
+        let (_, p99, _) = self.latencies.select_nth_unstable(count * 99 / 100);
         Ok(vec![
             (CPU, cpu.as_secs_f64() * 1e6 / count as f64),
             ("per second", count as f64 / self.elapsed.as_secs_f64()),
@@ -178,11 +196,8 @@ impl Worker {
             Self::Calling(client, call) => checked(client, call).await,
             Self::Connecting(dial) => {
                 // Many sources, so that ports in TIME_WAIT do not run out.
-                let dial = dial.clone().from(&format!(
-                    "127.1.{}.{}",
-                    fastrand::u8(..),
-                    fastrand::u8(1..255)
-                ));
+                let source = format!("127.1.{}.{}", fastrand::u8(..), fastrand::u8(1..255));
+                let dial = dial.clone().from(&source);
                 checked(&dial.connect().await?, &Call::unary()).await
             }
         }

@@ -4,12 +4,11 @@
 
 use std::hint::black_box;
 use std::net::SocketAddr;
-
 use std::process::Command;
 use std::time::Instant;
 
 use xds_listener::testing::{ChainSpec, ListenerSpec};
-use xds_listener::{Resource, Validator};
+use xds_listener::{Listener, Resource, Validator};
 
 use crate::listeners::host;
 use crate::server::{Kind, Programs, run};
@@ -28,11 +27,10 @@ pub(crate) fn build_go(programs: &Programs) -> Result<()> {
         "{{.Dir}}",
         "google.golang.org/grpc",
     ]))?;
-    let (copy, program) = (
-        programs.folder.join("grpc-go"),
-        programs.folder.join(GO_PROGRAM),
-    );
+    let copy = programs.folder.join("grpc-go");
+    let program = programs.folder.join(GO_PROGRAM);
     let _ = std::fs::remove_dir_all(&copy);
+    // The files in Go's module cache are read-only.
     run(Command::new("cp")
         .args(["-r", "--no-preserve=mode", module.trim()])
         .arg(&copy))?;
@@ -49,20 +47,25 @@ pub(crate) fn build_go(programs: &Programs) -> Result<()> {
 }
 
 pub(crate) fn measure(kind: Kind, chains: u32, programs: &Programs) -> Result<Figures> {
-    if kind == Kind::Go {
-        let output = run(Command::new(programs.folder.join(GO_PROGRAM))
-            .args(["-test.run=^TestLookupCost$", "-test.benchtime=300ms"])
-            .env("CHAINS", chains.to_string()))?;
-        return Ok(vec![(
-            NANOSECONDS,
-            output.lines().next().unwrap_or_default().parse()?,
-        )]);
-    }
+    let nanoseconds = if kind == Kind::Go {
+        measure_go(chains, programs)?
+    } else {
+        measure_ours(chains)?
+    };
+    Ok(vec![(NANOSECONDS, nanoseconds)])
+}
+
+fn measure_go(chains: u32, programs: &Programs) -> Result<f64> {
+    let output = run(Command::new(programs.folder.join(GO_PROGRAM))
+        .args(["-test.run=^TestLookupCost$", "-test.benchtime=300ms"])
+        .env("CHAINS", chains.to_string()))?;
+    let first_line = output.lines().next().unwrap_or_default();
+    Ok(first_line.parse()?)
+}
+
+fn measure_ours(chains: u32) -> Result<f64> {
     let local = SocketAddr::from(([127, 0, 0, 1], 80));
-    let specs = (0..chains).map(|n| ChainSpec::new("a").source(&format!("{}/32", host(n))));
-    let listener = Validator::default().listener(
-        Resource::from(specs.fold(ListenerSpec::new(local), ListenerSpec::chain)).bytes(),
-    )?;
+    let listener = one_chain_per_host(local, chains)?;
     let remotes: Vec<SocketAddr> = (0..ADDRESSES)
         .map(|_| (host(fastrand::u32(..chains)), 40_000).into())
         .collect();
@@ -72,8 +75,14 @@ pub(crate) fn measure(kind: Kind, chains: u32, programs: &Programs) -> Result<Fi
             black_box(listener.chain_for(black_box(local), *remote)?);
         }
     }
-    Ok(vec![(
-        NANOSECONDS,
-        began.elapsed().as_secs_f64() * 1e9 / (PASSES * ADDRESSES) as f64,
-    )])
+    Ok(began.elapsed().as_secs_f64() * 1e9 / (PASSES * ADDRESSES) as f64)
+}
+
+fn one_chain_per_host(local: SocketAddr, chains: u32) -> Result<Listener> {
+    let mut spec = ListenerSpec::new(local);
+    for n in 0..chains {
+        spec = spec.chain(ChainSpec::new("a").source(&format!("{}/32", host(n))));
+    }
+    let resource = Resource::from(spec);
+    Ok(Validator::default().listener(resource.bytes())?)
 }

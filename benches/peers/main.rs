@@ -19,6 +19,7 @@ mod trials;
 
 use std::time::Duration;
 
+use load::Run;
 use report::Report;
 use rows::{Row, Work};
 use server::{Kind, Programs};
@@ -33,6 +34,7 @@ const TURNS: usize = 20;
 
 fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
+    // The plain tonic server is this same program, started again by `Server::start`.
     if let [flag, address] = &arguments[..]
         && flag == "--listen"
     {
@@ -46,24 +48,21 @@ fn main() -> Result<()> {
         .iter()
         .filter(|argument| !argument.starts_with('-'))
         .collect();
-    let rounds = std::env::var("ROUNDS")
-        .map_or(Ok(5), |rounds| rounds.parse())
-        .map_err(|e| format!("ROUNDS: {e}"))?;
-    let mut groups = rows::groups();
-    for group in &mut groups {
-        group.retain(|row| words.is_empty() || words.iter().any(|word| row.name.contains(*word)));
-    }
-    if groups.iter().all(Vec::is_empty) {
-        return Err(format!("no row has any of {words:?} in its name").into());
-    }
+    let rounds: usize = match std::env::var("ROUNDS") {
+        Ok(rounds) => rounds.parse().map_err(|e| format!("ROUNDS: {e}"))?,
+        Err(_) => 5,
+    };
+    let groups = select_rows(&words)?;
+
     let programs = Programs::build()?;
-    if groups
+    let has_lookup = groups
         .iter()
         .flatten()
-        .any(|row| matches!(row.work, Work::Lookup(_)))
-    {
+        .any(|row| matches!(row.work, Work::Lookup(_)));
+    if has_lookup {
         lookup::build_go(&programs)?;
     }
+    // After the builds, which would otherwise inherit the single core.
     server::pin_self()?;
 
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -72,21 +71,31 @@ fn main() -> Result<()> {
     let mut report = Report::begin();
     for group in &groups {
         // Counts of instructions hardly vary, and are slow to take.
-        let rounds = if group
+        let only_counts = group
             .iter()
-            .all(|row| matches!(row.work, Work::Instructions(_)))
-        {
-            1
-        } else {
-            rounds
-        };
+            .all(|row| matches!(row.work, Work::Instructions(_)));
+        let rounds = if only_counts { 1 } else { rounds };
         for round in 0..rounds {
             runtime.block_on(run_round(group, round, &programs, &mut report))?;
         }
-        group.iter().for_each(|row| report.print_row(row.name));
+        for row in group {
+            report.print_row(row.name);
+        }
     }
     report.print_targets(&rows::targets());
     Ok(())
+}
+
+/// The rows whose names have one of the words, in their groups. No words means every row.
+fn select_rows(words: &[&String]) -> Result<Vec<Vec<Row>>> {
+    let mut groups = rows::groups();
+    for group in &mut groups {
+        group.retain(|row| words.is_empty() || words.iter().any(|word| row.name.contains(*word)));
+    }
+    if groups.iter().all(Vec::is_empty) {
+        return Err(format!("no row has any of {words:?} in its name").into());
+    }
+    Ok(groups)
 }
 
 /// Measures each server of each row once, all of them fresh. Another one goes first in each round.
@@ -96,45 +105,55 @@ async fn run_round(
     programs: &Programs,
     report: &mut Report,
 ) -> Result<()> {
-    let runs: Vec<_> = group
-        .iter()
-        .flat_map(|row| row.kinds.iter().map(move |&kind| (row, kind)))
-        .collect();
-    let blame = |row: &Row, kind: Kind, error| format!("{}, {kind:?}: {error}", row.name);
+    let mut runs = Vec::new();
+    for row in group {
+        for &kind in row.kinds {
+            runs.push((row, kind));
+        }
+    }
+    let rotated = runs.iter().cycle().skip(round).take(runs.len());
+
     let mut loaded = Vec::new();
-    for &(row, kind) in runs.iter().cycle().skip(round).take(runs.len()) {
+    for &(row, kind) in rotated {
         let figures = match row.work {
             Work::Lookup(chains) => lookup::measure(kind, chains, programs),
             Work::Trial(trial) => trial.run(kind, programs).await,
             Work::Instructions(load) => load.count_instructions(kind, programs).await,
             Work::Load(load) => {
-                loaded.push((
-                    row,
-                    kind,
-                    load.start(kind, programs)
-                        .await
-                        .map_err(|error| blame(row, kind, error))?,
-                ));
+                let started = load.start(kind, programs).await;
+                let run = started.map_err(|error| blame(row, kind, error))?;
+                loaded.push(LoadedServer { row, kind, run });
                 continue;
             }
         };
-        report.add(
-            row.name,
-            kind,
-            figures.map_err(|error| blame(row, kind, error))?,
-        );
+        let figures = figures.map_err(|error| blame(row, kind, error))?;
+        report.add(row.name, kind, figures);
     }
+    take_turns(loaded, report).await
+}
+
+/// A server that is warmed up, and waits for its turns.
+struct LoadedServer<'a> {
+    row: &'a Row,
+    kind: Kind,
+    run: Run,
+}
+
+async fn take_turns(mut loaded: Vec<LoadedServer<'_>>, report: &mut Report) -> Result<()> {
     for _ in 0..TURNS {
         // So that no server always inherits the same neighbour's leftovers in the kernel.
         fastrand::shuffle(&mut loaded);
-        for (row, kind, run) in &mut loaded {
-            run.take_turn(TURN)
-                .await
-                .map_err(|error| blame(row, *kind, error))?;
+        for server in &mut loaded {
+            let turn = server.run.take_turn(TURN).await;
+            turn.map_err(|error| blame(server.row, server.kind, error))?;
         }
     }
-    for (row, kind, run) in loaded {
+    for LoadedServer { row, kind, run } in loaded {
         report.add(row.name, kind, run.figures()?);
     }
     Ok(())
+}
+
+fn blame(row: &Row, kind: Kind, error: client::Failure) -> String {
+    format!("{}, {kind:?}: {error}", row.name)
 }

@@ -21,79 +21,80 @@ impl Report {
     }
 
     pub(crate) fn add(&mut self, row: &'static str, kind: Kind, figures: Figures) {
-        self.0
-            .extend(figures.into_iter().map(|(measure, value)| Sample {
+        for (measure, value) in figures {
+            self.0.push(Sample {
                 row,
                 measure,
                 kind,
                 value,
-            }));
+            });
+        }
     }
 
     pub(crate) fn print_row(&self, row: &str) {
         let mut measures = Vec::new();
-        for Sample { measure, .. } in self.0.iter().filter(|sample| sample.row == row) {
-            measures.extend((!measures.contains(measure)).then_some(*measure));
+        for sample in &self.0 {
+            if sample.row == row && !measures.contains(&sample.measure) {
+                measures.push(sample.measure);
+            }
         }
         for measure in measures {
-            let [ours, go, tonic] =
-                [Kind::Ours, Kind::Go, Kind::Tonic].map(|kind| self.rounds(row, measure, kind));
-            let cells = [
+            let ours = self.rounds(row, measure, Kind::Ours);
+            let go = self.rounds(row, measure, Kind::Go);
+            let tonic = self.rounds(row, measure, Kind::Tonic);
+            let columns = [
                 &ours,
                 &go,
                 &tonic,
                 &ratios(&ours, &go),
                 &ratios(&ours, &tonic),
             ];
-            println!(
-                "| {row} | {measure} | {} |",
-                cells
-                    .map(|values| median(values).map_or_else(String::new, digits))
-                    .join(" | ")
-            );
+            let cells = columns.map(|values| median(values).map_or_else(String::new, digits));
+            println!("| {row} | {measure} | {} |", cells.join(" | "));
         }
     }
 
     /// Leaves out the targets whose rows did not run.
     pub(crate) fn print_targets(&self, targets: &[Target]) {
         println!("\n| Target | At most | Median | Range of the rounds | |\n|---|--:|--:|--:|---|");
-        for &Target {
+        for target in targets {
+            self.print_target(target);
+        }
+    }
+
+    fn print_target(&self, target: &Target) {
+        let &Target {
             row,
             measure,
             base,
             most,
-        } in targets
-        {
-            let ours = self.rounds(row, measure, Kind::Ours);
-            let (values, unit) = match base {
-                Base::None => (ours, measure.to_owned()),
-                Base::Peer(kind) => (
-                    ratios(&ours, &self.rounds(row, measure, kind)),
-                    format!("{measure} ÷ {kind}"),
-                ),
-                Base::Row(other) => (
-                    ratios(&ours, &self.rounds(other, measure, Kind::Ours)),
-                    format!("{measure} ÷ {other}"),
-                ),
-            };
-            let Some(median) = median(&values) else {
-                continue;
-            };
-            let [low, high] =
-                [f64::min, f64::max].map(|pick| digits(values.iter().copied().fold(median, pick)));
-            let verdict = if median <= most { "met" } else { "**missed**" };
-            println!(
-                "| {row}: {unit} | {most} | {} | {low} to {high} | {verdict} |",
-                digits(median)
-            );
-        }
+        } = target;
+        let ours = self.rounds(row, measure, Kind::Ours);
+        let values = match base {
+            Base::None => ours,
+            Base::Peer(kind) => ratios(&ours, &self.rounds(row, measure, kind)),
+            Base::Row(other) => ratios(&ours, &self.rounds(other, measure, Kind::Ours)),
+        };
+        let Some(median) = median(&values) else {
+            return;
+        };
+        let unit = match base {
+            Base::None => measure.to_owned(),
+            Base::Peer(kind) => format!("{measure} ÷ {kind}"),
+            Base::Row(other) => format!("{measure} ÷ {other}"),
+        };
+        let low = digits(values.iter().copied().fold(median, f64::min));
+        let high = digits(values.iter().copied().fold(median, f64::max));
+        let verdict = if median <= most { "met" } else { "**missed**" };
+        let median = digits(median);
+        println!("| {row}: {unit} | {most} | {median} | {low} to {high} | {verdict} |");
     }
 
     fn rounds(&self, row: &str, measure: &str, kind: Kind) -> Vec<f64> {
         let samples = self
             .0
             .iter()
-            .filter(|sample| (sample.row, sample.measure, sample.kind) == (row, measure, kind));
+            .filter(|sample| sample.row == row && sample.measure == measure && sample.kind == kind);
         samples.map(|sample| sample.value).collect()
     }
 }

@@ -176,93 +176,89 @@ pub(crate) enum Base {
 }
 
 pub(crate) fn targets() -> Vec<Target> {
-    let (go, tonic, one_policy) = (
-        Base::Peer(Kind::Go),
-        Base::Peer(Kind::Tonic),
-        Base::Row("unary, mTLS, 1 route and policy"),
-    );
-    let targets = [
-        ("lookup among 10000", NANOSECONDS, go, 0.001),
-        (
+    let go = Base::Peer(Kind::Go);
+    let tonic = Base::Peer(Kind::Tonic);
+    let one_policy = Base::Row("unary, mTLS, 1 route and policy");
+    let target = |row, measure, base, most| Target {
+        row,
+        measure,
+        base,
+        most,
+    };
+    vec![
+        target("lookup among 10000", NANOSECONDS, go, 0.001),
+        target(
             "lookup among 100000",
             NANOSECONDS,
             Base::Row("lookup among 100"),
             4.0,
         ),
-        ("unary, plaintext", CPU, tonic, 1.0),
-        ("unary, plaintext", CPU, go, 1.0),
-        ("unary, plaintext, one call per connection", CPU, tonic, 1.0),
-        ("unary, plaintext, one call per connection", CPU, go, 1.0),
-        ("unary, mTLS, 100 routes and policies", CPU, go, 0.6),
-        (
+        target("unary, plaintext", CPU, tonic, 1.0),
+        target("unary, plaintext", CPU, go, 1.0),
+        target("unary, plaintext, one call per connection", CPU, tonic, 1.0),
+        target("unary, plaintext, one call per connection", CPU, go, 1.0),
+        target("unary, mTLS, 100 routes and policies", CPU, go, 0.6),
+        target(
             "unary, mTLS, 1000 routes and policies",
             CPU,
             one_policy,
             1.2,
         ),
-        ("unary, mTLS, 1000 of each by header", CPU, one_policy, 1.2),
-        ("connection and RPC, 1 chain", CPU, go, 0.6),
-        ("connection and RPC, 10000 chains", CPU, go, 0.6),
-        ("connection, PING and RPC, 1 chain", CPU, go, 0.6),
-        ("connection and RPC, mTLS", CPU, go, 1.0),
-        ("Listener of 10000 chains", FIRST_RPC, go, 0.25),
-        ("Listener of 10000 chains", RESIDENT, go, 0.5),
-        (
+        target("unary, mTLS, 1000 of each by header", CPU, one_policy, 1.2),
+        target("connection and RPC, 1 chain", CPU, go, 0.6),
+        target("connection and RPC, 10000 chains", CPU, go, 0.6),
+        target("connection, PING and RPC, 1 chain", CPU, go, 0.6),
+        target("connection and RPC, mTLS", CPU, go, 1.0),
+        target("Listener of 10000 chains", FIRST_RPC, go, 0.25),
+        target("Listener of 10000 chains", RESIDENT, go, 0.5),
+        target(
             "Listener of 10000 chains with own routes",
             FIRST_RPC,
             go,
             0.25,
         ),
-        (
+        target(
             "Listener of 10000 chains with own routes",
             RESIDENT,
             go,
             0.5,
         ),
-        (
+        target(
             "Listener of 100000 chains",
             FIRST_RPC,
             Base::Row("Listener of 10000 chains"),
             12.0,
         ),
-        (
+        target(
             "Listener of 300 x 300 x 300 entries",
             FIRST_RPC,
             Base::None,
             100.0,
         ),
-        (
+        target(
             "Listener of 300 x 300 x 300 entries",
             RESIDENT,
             Base::None,
             50.0,
         ),
-        (
+        target(
             "idle connections, opened one by one",
             RESIDENT_EACH,
             tonic,
             1.0,
         ),
-        (
+        target(
             "idle connections, opened 100 at once",
             RESIDENT_EACH,
             tonic,
             1.0,
         ),
-        (
+        target(
             "30 changes to another chain, 100 connections",
             DROPPED,
             Base::None,
             0.0,
         ),
-        ("out of descriptors", CORE, Base::None, 2.0),
-    ];
-    targets
-        .map(|(row, measure, base, most)| Target {
-            row,
-            measure,
-            base,
-            most,
-        })
-        .into()
+        target("out of descriptors", CORE, Base::None, 2.0),
+    ]
 }

@@ -28,6 +28,7 @@ pub(crate) enum Trial {
     Edit {
         chains: u32,
     },
+    /// One chain with 300 destinations, 300 sources and 300 source ports.
     Cube,
     Idle {
         at_once: usize,
@@ -44,63 +45,64 @@ impl Trial {
             Launch::Plain
         };
         let server = &Server::start(kind, programs, launch).await?;
-        let (dial, call, plain) = (&server.dial(), &Call::unary(), || ChainSpec::new("a"));
-        let serve = |chains, own_routes| {
-            activate(
-                server,
-                many_chains(server.spec(), chains, own_routes, plain()),
-                first_answer(dial, call),
-            )
-        };
+        let dial = &server.dial();
         match self {
-            Self::Listener { chains, own_routes } => serve(chains, own_routes).await,
-            Self::Edit { chains } => {
-                let (before, after) = (
-                    plain().routes(tagged("before")),
-                    plain().routes(tagged("after")),
-                );
-                server
-                    .plane
-                    .set(many_chains(server.spec(), chains, true, before));
-                first_answer(dial, &Call::unary().authority("before")).await?;
-                let call = Call::unary().authority("after");
-                activate(
-                    server,
-                    many_chains(server.spec(), chains, true, after),
-                    first_answer(dial, &call),
-                )
-                .await
-            }
-            Self::Cube => {
-                let range = |n| format!("{}/32", host(n));
-                let cube = (1..300).fold(plain(), |chain, n| {
-                    chain.destination(&range(n)).source(&range(n))
-                });
-                let cube =
-                    (20_000..20_300).fold(cube.destination("127.0.0.0/8"), ChainSpec::source_port);
-                activate(
-                    server,
-                    many_chains(server.spec(), 1, false, cube),
-                    first_answer_from(20_000..20_300, dial),
-                )
-                .await
-            }
+            Self::Listener { chains, own_routes } => serve(server, dial, chains, own_routes).await,
+            Self::Edit { chains } => edit_one_chain(server, dial, chains).await,
+            Self::Cube => serve_cube(server, dial).await,
             Self::Idle { at_once } => {
-                serve(1, false).await?;
+                serve(server, dial, 1, false).await?;
                 idle(server, dial, at_once).await
             }
             Self::OtherChain => {
-                serve(1, false).await?;
+                serve(server, dial, 1, false).await?;
                 change_other_chain(server, dial).await
             }
             Self::NoDescriptors => {
-                serve(1, false).await?;
+                serve(server, dial, 1, false).await?;
                 exhaust_descriptors(server, dial).await
             }
         }
     }
 }
 
+async fn serve(server: &Server, dial: &Dial, chains: u32, own_routes: bool) -> Result<Figures> {
+    let call = Call::unary();
+    let listener = many_chains(server.spec(), chains, own_routes, ChainSpec::new("a"));
+    activate(server, listener, first_answer(dial, &call)).await
+}
+
+async fn edit_one_chain(server: &Server, dial: &Dial, chains: u32) -> Result<Figures> {
+    // Each version serves only its own authority, so an answer shows which one is in use.
+    let before = ChainSpec::new("a").routes(tagged("before"));
+    let after = ChainSpec::new("a").routes(tagged("after"));
+    server
+        .plane
+        .set(many_chains(server.spec(), chains, true, before));
+    first_answer(dial, &Call::unary().authority("before")).await?;
+
+    let call = Call::unary().authority("after");
+    let listener = many_chains(server.spec(), chains, true, after);
+    activate(server, listener, first_answer(dial, &call)).await
+}
+
+async fn serve_cube(server: &Server, dial: &Dial) -> Result<Figures> {
+    const PORTS: std::ops::Range<u16> = 20_000..20_300;
+    let mut cube = ChainSpec::new("a");
+    for n in 1..300 {
+        let range = format!("{}/32", host(n));
+        cube = cube.destination(&range).source(&range);
+    }
+    // Loopback is the 300th destination. `many_chains` adds it as the 300th source.
+    cube = cube.destination("127.0.0.0/8");
+    for port in PORTS {
+        cube = cube.source_port(port);
+    }
+    let listener = many_chains(server.spec(), 1, false, cube);
+    activate(server, listener, first_answer_from(PORTS, dial)).await
+}
+
+/// Measures from sending `listener` until `answered` completes.
 async fn activate<T>(
     server: &Server,
     listener: Resource,
@@ -119,69 +121,67 @@ async fn activate<T>(
 async fn idle(server: &Server, dial: &Dial, at_once: usize) -> Result<Figures> {
     const FIRST: usize = 200;
     const MORE: usize = 3000;
-    let (mut clients, mut before) = (Vec::new(), [0.0; 2]);
+    let mut clients = Vec::new();
+    let mut resident_before = 0.0;
+    let mut mapped_before = 0.0;
     while clients.len() < FIRST + MORE {
         if clients.len() == FIRST {
-            before = [server.kib("VmRSS:")?, server.kib("VmData:")?];
+            resident_before = server.kib("VmRSS:")?;
+            mapped_before = server.kib("VmData:")?;
         }
-        let open = |dial: Dial| async move { first_answer(&dial, &Call::unary()).await };
-        for client in JoinSet::from_iter(std::iter::repeat_n(dial.clone(), at_once).map(open))
-            .join_all()
-            .await
-        {
+        let mut opening = JoinSet::new();
+        for _ in 0..at_once {
+            let dial = dial.clone();
+            opening.spawn(async move { first_answer(&dial, &Call::unary()).await });
+        }
+        for client in opening.join_all().await {
             clients.push(client?);
         }
     }
+    let resident = server.kib("VmRSS:")? - resident_before;
+    let mapped = server.kib("VmData:")? - mapped_before;
     Ok(vec![
-        (
-            RESIDENT_EACH,
-            (server.kib("VmRSS:")? - before[0]) / MORE as f64,
-        ),
-        (
-            "KiB mapped each",
-            (server.kib("VmData:")? - before[1]) / MORE as f64,
-        ),
+        (RESIDENT_EACH, resident / MORE as f64),
+        ("KiB mapped each", mapped / MORE as f64),
     ])
 }
 
 async fn exhaust_descriptors(server: &Server, dial: &Dial) -> Result<Figures> {
     const WATCHED: Duration = Duration::from_secs(1);
+    // More connections than `Launch::FewDescriptors` lets the server accept.
     let mut waiting = Vec::new();
     for _ in 0..100 {
         waiting.push(dial.tcp().await?);
     }
     let before = server.cpu()?;
     tokio::time::sleep(WATCHED).await;
-    Ok(vec![(
-        CORE,
-        100.0 * (server.cpu()? - before).div_duration_f64(WATCHED),
-    )])
+    let used = server.cpu()? - before;
+    Ok(vec![(CORE, 100.0 * used.div_duration_f64(WATCHED))])
 }
 
 async fn change_other_chain(server: &Server, dial: &Dial) -> Result<Figures> {
-    let (mut clients, mut dropped) = (Vec::new(), 0);
+    let mut clients = Vec::new();
+    let mut dropped: i32 = 0;
     for _ in 0..100 {
         clients.push(first_answer(dial, &Call::unary()).await?);
     }
-    for tag in (0..30).map(|change| format!("v{change}")) {
+    for change in 0..30 {
+        let tag = format!("v{change}");
         let other = ChainSpec::new("other")
             .source("127.0.0.2/32")
             .routes(tagged(&tag));
-        server.plane.set(
-            server
-                .spec()
-                .chain(ChainSpec::new("a").source("127.0.0.0/8"))
-                .chain(other),
-        );
-        first_answer(
-            &dial.clone().from("127.0.0.2"),
-            &Call::unary().authority(&tag),
-        )
-        .await?;
+        let unchanged = ChainSpec::new("a").source("127.0.0.0/8");
+        server
+            .plane
+            .set(server.spec().chain(unchanged).chain(other));
+        // An answer for the new authority shows that the change is in use.
+        let other_dial = dial.clone().from("127.0.0.2");
+        first_answer(&other_dial, &Call::unary().authority(&tag)).await?;
         tokio::time::sleep(Duration::from_millis(20)).await;
         for client in &mut clients {
             if checked(client, &Call::unary()).await.is_err() {
-                (*client, dropped) = (first_answer(dial, &Call::unary()).await?, dropped + 1);
+                *client = first_answer(dial, &Call::unary()).await?;
+                dropped += 1;
             }
         }
     }
@@ -194,19 +194,16 @@ async fn first_answer_from(ports: std::ops::Range<u16>, dial: &Dial) -> Result<(
         let socket = tokio::net::TcpSocket::new_v4()?;
         socket.bind(([127, 2, fastrand::u8(..), fastrand::u8(1..255)], port).into())?;
         socket.set_nodelay(true)?;
-        let attempt = async {
-            checked(
-                &dial
-                    .handshake(socket.connect(dial.to).await?, dial.to)
-                    .await?,
-                &Call::unary(),
-            )
-            .await
-        };
-        if attempt.await.is_ok() {
+        if call_from(socket, dial).await.is_ok() {
             return Ok(());
         }
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
     Err("it was never served".into())
+}
+
+async fn call_from(socket: tokio::net::TcpSocket, dial: &Dial) -> Result<()> {
+    let stream = socket.connect(dial.to).await?;
+    let client = dial.handshake(stream, dial.to).await?;
+    checked(&client, &Call::unary()).await
 }

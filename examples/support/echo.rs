@@ -57,10 +57,8 @@ impl tower::Service<http::Request<Body>> for EchoServer {
     }
 
     fn call(&mut self, request: http::Request<Body>) -> Self::Future {
-        let (reply, mut grpc) = (
-            self.0,
-            tonic::server::Grpc::new(ProstCodec::<Message, Message>::default()),
-        );
+        let reply = self.0;
+        let mut grpc = tonic::server::Grpc::new(ProstCodec::<Message, Message>::default());
         match request.uri().path() {
             UNARY => {
                 let method = service_fn(move |request| {
@@ -82,13 +80,8 @@ impl tower::Service<http::Request<Body>> for EchoServer {
 /// Calls `UnaryEcho`.
 pub async fn unary(channel: &Channel, request: Request<Message>) -> Result<String, Status> {
     let mut grpc = ready(channel).await?;
-    let response = grpc
-        .unary::<_, Message, _>(
-            request,
-            PathAndQuery::from_static(UNARY),
-            ProstCodec::default(),
-        )
-        .await?;
+    let path = PathAndQuery::from_static(UNARY);
+    let response: Response<Message> = grpc.unary(request, path, ProstCodec::default()).await?;
     Ok(response.into_inner().message)
 }
 
@@ -100,15 +93,11 @@ pub struct EchoStream {
 
 impl EchoStream {
     pub async fn open(channel: &Channel) -> Result<Self, Status> {
-        let ((requests, outgoing), mut grpc) = (mpsc::channel(1), ready(channel).await?);
+        let (requests, outgoing) = mpsc::channel(1);
+        let mut grpc = ready(channel).await?;
         let request = Request::new(ReceiverStream::new(outgoing));
-        let response = grpc
-            .streaming(
-                request,
-                PathAndQuery::from_static(STREAMING),
-                ProstCodec::default(),
-            )
-            .await?;
+        let path = PathAndQuery::from_static(STREAMING);
+        let response = grpc.streaming(request, path, ProstCodec::default()).await?;
         Ok(Self {
             requests,
             responses: response.into_inner(),
@@ -118,17 +107,17 @@ impl EchoStream {
     pub async fn echo(&mut self, text: &str) -> Result<String, Status> {
         // If the call is over, the response says why.
         let _ = self.requests.send(text.into()).await;
-        Ok(self
-            .responses
-            .message()
-            .await?
-            .ok_or_else(|| Status::aborted("the stream ended"))?
-            .message)
+        match self.responses.message().await? {
+            Some(response) => Ok(response.message),
+            None => Err(Status::aborted("the stream ended")),
+        }
     }
 
+    /// Ends the requests, and waits for the server to end the call.
     pub async fn finish(mut self) -> Result<(), Status> {
         drop(self.requests);
-        self.responses.message().await.map(drop)
+        self.responses.message().await?;
+        Ok(())
     }
 }
 

@@ -24,13 +24,19 @@ pub(super) struct State {
 #[derive(Debug, Default)]
 pub(super) struct Content {
     pub(super) last_version: u64,
-    /// By type URL: the version, and the resources by name.
-    pub(super) types: HashMap<String, (u64, BTreeMap<String, Resource>)>,
+    /// By type URL.
+    pub(super) types: HashMap<String, ResourcesOfType>,
     pub(super) is_down: bool,
     /// Raised to end the open streams.
     pub(super) restarts: u64,
     pub(super) resends_after_nack: bool,
     pub(super) streams_opened: usize,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct ResourcesOfType {
+    pub(super) version: u64,
+    pub(super) by_name: BTreeMap<String, Resource>,
 }
 
 pub(super) struct Service(pub(super) Arc<State>);
@@ -56,7 +62,8 @@ impl ads::AggregatedDiscoveryService for Service {
         };
         self.0.content.send_modify(|content| {
             content.streams_opened += 1;
-            (session.number, session.restarts) = (content.streams_opened, content.restarts);
+            session.number = content.streams_opened;
+            session.restarts = content.restarts;
         });
         let state = self.0.clone();
         tokio::spawn(async move { session.run(&state, request.into_inner(), &responses).await });
@@ -77,6 +84,7 @@ impl ads::AggregatedDiscoveryService for Service {
 #[derive(Default)]
 struct Session {
     number: usize,
+    /// [`Content::restarts`] when it opened.
     restarts: u64,
     authorization: Option<String>,
     subscriptions: BTreeMap<String, Subscription>,
@@ -90,6 +98,7 @@ struct Subscription {
 }
 
 impl Session {
+    /// Returns when either side ends the stream. The `Option` is only there for `?`.
     async fn run(
         &mut self,
         state: &State,
@@ -98,6 +107,7 @@ impl Session {
     ) -> Option<()> {
         let mut content = state.content.subscribe();
         loop {
+            // A statement of its own, so that the borrow ends before anything is awaited.
             let due = self.due(&content.borrow_and_update());
             match due {
                 Ok(due) => {
@@ -120,15 +130,18 @@ impl Session {
             .entry(request.type_url.clone())
             .or_default();
         let resends = request.error_detail.is_some() && state.content.borrow().resends_after_nack;
-        if resends
-            || request
-                .resource_names
-                .iter()
-                .any(|name| !subscription.names.contains(name))
-        {
+        let has_new_name = request
+            .resource_names
+            .iter()
+            .any(|name| !subscription.names.contains(name));
+        if resends || has_new_name {
             subscription.sent_version = None;
         }
         subscription.names.clone_from(&request.resource_names);
+        self.record(request, state);
+    }
+
+    fn record(&self, request: DiscoveryRequest, state: &State) {
         let metadata = request
             .node
             .as_ref()
@@ -147,36 +160,54 @@ impl Session {
         state.requests.send_modify(|requests| requests.push(record));
     }
 
+    /// The responses that have not been sent yet, or the status that ends the stream.
     fn due(&mut self, content: &Content) -> Result<Vec<DiscoveryResponse>, Status> {
         if content.is_down || content.restarts != self.restarts {
             return Err(Status::unavailable("the control plane is going away"));
         }
         let mut due = Vec::new();
         for (type_url, subscription) in &mut self.subscriptions {
-            let Some((version, all)) = content.types.get(type_url) else {
+            let Some(of_type) = content.types.get(type_url) else {
                 continue;
             };
-            if subscription.sent_version.replace(*version) == Some(*version) {
-                continue;
-            }
-            let resources: Vec<_> = subscription
-                .names
-                .iter()
-                .filter_map(|name| all.get(name))
-                .map(Resource::to_any)
-                .collect();
-            subscription.was_answered |= !resources.is_empty();
-            if subscription.was_answered {
-                let (version_info, nonce) = (version.to_string(), version.to_string());
-                due.push(DiscoveryResponse {
-                    type_url: type_url.clone(),
-                    version_info,
-                    nonce,
-                    resources,
-                    ..Default::default()
-                });
+            if let Some(response) = subscription.next_response(type_url, of_type) {
+                due.push(response);
             }
         }
         Ok(due)
+    }
+}
+
+impl Subscription {
+    fn next_response(
+        &mut self,
+        type_url: &str,
+        of_type: &ResourcesOfType,
+    ) -> Option<DiscoveryResponse> {
+        if self.sent_version == Some(of_type.version) {
+            return None;
+        }
+        self.sent_version = Some(of_type.version);
+
+        let resources: Vec<_> = self
+            .names
+            .iter()
+            .filter_map(|name| of_type.by_name.get(name))
+            .map(Resource::to_any)
+            .collect();
+        // Silent until there is something to send. After that, an empty response tells of a deletion.
+        if resources.is_empty() && !self.was_answered {
+            return None;
+        }
+        self.was_answered = true;
+
+        Some(DiscoveryResponse {
+            type_url: type_url.to_owned(),
+            version_info: of_type.version.to_string(),
+            // A NACK carries the last good version, so only the nonce can say which one it answers.
+            nonce: of_type.version.to_string(),
+            resources,
+            ..Default::default()
+        })
     }
 }

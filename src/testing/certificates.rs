@@ -12,6 +12,14 @@ use crate::tls::{CertificateProvider, Identity, Roots};
 use crate::watch::{Watch, WatchSender};
 
 /// A certificate authority with a fresh P-256 key.
+///
+/// ```
+/// use xds_listener::testing::Authority;
+///
+/// let mesh = Authority::new();
+/// let certificate = mesh.issue(&["localhost", "spiffe://cluster.local/ns/shop/sa/frontend"]);
+/// assert_eq!(certificate.root_pem(), mesh.pem());
+/// ```
 #[derive(Debug)]
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
@@ -32,11 +40,11 @@ impl Authority {
     /// A new authority, unrelated to any other.
     pub fn new() -> Self {
         static COUNT: AtomicU64 = AtomicU64::new(1);
-        let (mut params, key) = (CertificateParams::default(), new_key());
-        let name = format!(
-            "Throwaway authority {}",
-            COUNT.fetch_add(1, Ordering::Relaxed)
-        );
+        let number = COUNT.fetch_add(1, Ordering::Relaxed);
+        let name = format!("Throwaway authority {number}");
+        let key = new_key();
+
+        let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, name);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![
@@ -84,18 +92,7 @@ impl Authority {
             ExtendedKeyUsagePurpose::ClientAuth,
         ];
         for &name in names {
-            let ascii = || {
-                name.try_into()
-                    .unwrap_or_else(|_| panic!("{name:?} is not ASCII"))
-            };
-            match (name.strip_prefix("CN="), name.parse::<IpAddr>()) {
-                (Some(common_name), _) => params
-                    .distinguished_name
-                    .push(DnType::CommonName, common_name),
-                (_, Ok(ip)) => params.subject_alt_names.push(SanType::IpAddress(ip)),
-                _ if name.contains(':') => params.subject_alt_names.push(SanType::URI(ascii())),
-                _ => params.subject_alt_names.push(SanType::DnsName(ascii())),
-            }
+            add_name(&mut params, name);
         }
         let key = new_key();
         let pem = params
@@ -143,9 +140,35 @@ impl CertificateProvider for Certificate {
     }
 }
 
+fn add_name(params: &mut CertificateParams, name: &str) {
+    if let Some(common_name) = name.strip_prefix("CN=") {
+        params
+            .distinguished_name
+            .push(DnType::CommonName, common_name);
+        return;
+    }
+    let ascii = || {
+        name.try_into()
+            .unwrap_or_else(|_| panic!("{name:?} is not ASCII"))
+    };
+    // Addresses come first, because an IPv6 address has colons as a URI does.
+    let alt_name = if let Ok(ip) = name.parse::<IpAddr>() {
+        SanType::IpAddress(ip)
+    } else if name.contains(':') {
+        SanType::URI(ascii())
+    } else {
+        SanType::DnsName(ascii())
+    };
+    params.subject_alt_names.push(alt_name);
+}
+
+/// A watch that never changes.
 fn fixed<T>(material: Result<T, crate::error::Error>) -> Watch<T> {
     let sender = WatchSender::new();
-    material.map_or_else(|error| sender.fail(error), |material| sender.send(material));
+    match material {
+        Ok(material) => sender.send(material),
+        Err(error) => sender.fail(error),
+    }
     sender.subscribe()
 }
 

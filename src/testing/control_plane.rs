@@ -8,7 +8,7 @@ use std::sync::Arc;
 use envoy_types::pb::envoy::service::discovery::v3::aggregated_discovery_service_server as ads;
 use serde_json::json;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, UnixListener};
+use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::task::JoinSet;
 use tokio_stream::wrappers::{TcpListenerStream, UnixListenerStream};
 use tokio_stream::{Stream, StreamExt};
@@ -20,6 +20,21 @@ use crate::client::ads::AdsClient;
 use crate::resource::Resource;
 
 /// A state-of-the-world ADS server that records every request. Dropping it ends its streams.
+///
+/// ```
+/// use xds_listener::XdsListener;
+/// use xds_listener::testing::{ChainSpec, ControlPlane, ListenerSpec};
+///
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let plane = ControlPlane::start().await?;
+/// let socket = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+/// let listener = XdsListener::new(socket, plane.client())?;
+///
+/// let spec = ListenerSpec::new(listener.local_addr()).chain(ChainSpec::new("everyone"));
+/// let version = plane.set(spec);
+/// assert_eq!(plane.reply(&version).await, Ok(()));
+/// # Ok(()) }
+/// ```
 ///
 /// It sends each client the resources that it names, and stays silent until it has one of them.
 #[derive(Debug)]
@@ -57,20 +72,16 @@ impl ControlPlane {
     /// Starts on a free port of 127.0.0.1.
     pub async fn start() -> io::Result<Self> {
         let socket = TcpListener::bind("127.0.0.1:0").await?;
-        Ok(Self::serve(
-            socket.local_addr()?.to_string(),
-            without_delay(socket),
-        ))
+        let uri = socket.local_addr()?.to_string();
+        Ok(Self::serve(uri, without_delay(socket)))
     }
 
     /// Starts on a free port of 127.0.0.1, with TLS. [`bootstrap_json`](Self::bootstrap_json) does
     /// not know the client's files, so write the bootstrap around [`server_uri`](Self::server_uri).
     pub async fn start_tls(config: rustls::ServerConfig) -> io::Result<Self> {
         let socket = TcpListener::bind("127.0.0.1:0").await?;
-        let (uri, tls) = (
-            socket.local_addr()?.to_string(),
-            tokio_rustls::TlsAcceptor::from(Arc::new(config)),
-        );
+        let uri = socket.local_addr()?.to_string();
+        let tls = tokio_rustls::TlsAcceptor::from(Arc::new(config));
         let secured = without_delay(socket).then(move |stream| {
             let tls = tls.clone();
             async move { tls.accept(stream?).await }
@@ -81,10 +92,8 @@ impl ControlPlane {
     /// Starts on a Unix socket, as Istio's agent does.
     pub async fn start_unix(path: impl AsRef<Path>) -> io::Result<Self> {
         let socket = UnixListener::bind(&path)?;
-        Ok(Self::serve(
-            format!("unix:{}", path.as_ref().display()),
-            UnixListenerStream::new(socket),
-        ))
+        let uri = format!("unix:{}", path.as_ref().display());
+        Ok(Self::serve(uri, UnixListenerStream::new(socket)))
     }
 
     fn serve<I>(
@@ -94,12 +103,14 @@ impl ControlPlane {
     where
         I: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
     {
-        let (state, mut server) = (Arc::<State>::default(), JoinSet::new());
+        let state = Arc::<State>::default();
         let service = ads::AggregatedDiscoveryServiceServer::new(Service(state.clone()));
+        // A `JoinSet` aborts its task when it is dropped.
+        let mut server = JoinSet::new();
         server.spawn(async {
-            _ = tonic::transport::Server::builder()
+            let _ = tonic::transport::Server::builder()
                 .serve_with_incoming(service, incoming)
-                .await
+                .await;
         });
         Self {
             server_uri,
@@ -115,11 +126,16 @@ impl ControlPlane {
 
     /// A bootstrap that points here, for the node `test-node`, with no certificate provider.
     pub fn bootstrap_json(&self) -> String {
-        let server =
-            json!({"server_uri": self.server_uri, "channel_creds": [{"type": "insecure"}]});
-        let template = super::TEMPLATE;
-        json!({"xds_servers": [server], "node": {"id": "test-node"}, "server_listener_resource_name_template": template})
-            .to_string()
+        let server = json!({
+            "server_uri": self.server_uri,
+            "channel_creds": [{"type": "insecure"}],
+        });
+        let bootstrap = json!({
+            "xds_servers": [server],
+            "node": {"id": "test-node"},
+            "server_listener_resource_name_template": super::TEMPLATE,
+        });
+        bootstrap.to_string()
     }
 
     /// [`bootstrap_json`](Self::bootstrap_json), parsed.
@@ -139,14 +155,16 @@ impl ControlPlane {
     pub fn set(&self, resource: impl Into<Resource>) -> String {
         let resource = resource.into();
         self.edit(resource.type_url(), |all| {
-            _ = all.insert(resource.name().into(), resource.clone())
+            all.insert(resource.name().into(), resource.clone());
         })
     }
 
     /// Deletes a resource, and gives the new version of its type.
     pub fn remove(&self, resource: impl Into<Resource>) -> String {
         let resource = resource.into();
-        self.edit(resource.type_url(), |all| _ = all.remove(resource.name()))
+        self.edit(resource.type_url(), |all| {
+            all.remove(resource.name());
+        })
     }
 
     fn edit(&self, type_url: &str, edit: impl FnOnce(&mut BTreeMap<String, Resource>)) -> String {
@@ -154,9 +172,9 @@ impl ControlPlane {
         self.state.content.send_modify(|content| {
             content.last_version += 1;
             version = content.last_version;
-            let entry = content.types.entry(type_url.into()).or_default();
-            entry.0 = version;
-            edit(&mut entry.1);
+            let of_type = content.types.entry(type_url.into()).or_default();
+            of_type.version = version;
+            edit(&mut of_type.by_name);
         });
         version.to_string()
     }
@@ -164,10 +182,13 @@ impl ControlPlane {
     /// Waits for the first answer to a version: `Ok` for an ACK, the reason for a NACK.
     /// A version that is replaced before it is sent never gets one.
     pub async fn reply(&self, version: &str) -> Result<(), String> {
-        self.wait_for_request(|request| request.answers == version)
-            .await
-            .error
-            .map_or(Ok(()), Err)
+        let answer = self
+            .wait_for_request(|request| request.answers == version)
+            .await;
+        match answer.error {
+            None => Ok(()),
+            Some(reason) => Err(reason),
+        }
     }
 
     /// Waits for a request that passes `test`. One that came earlier counts.
@@ -220,11 +241,15 @@ impl ControlPlane {
 
 impl Drop for ControlPlane {
     fn drop(&mut self) {
+        // The streams run in tasks of their own, which aborting the server does not end.
         self.set_down(true);
     }
 }
 
-fn without_delay(socket: TcpListener) -> impl Stream<Item = io::Result<tokio::net::TcpStream>> {
-    TcpListenerStream::new(socket)
-        .map(|stream| stream.and_then(|stream| stream.set_nodelay(true).map(|()| stream)))
+fn without_delay(socket: TcpListener) -> impl Stream<Item = io::Result<TcpStream>> {
+    TcpListenerStream::new(socket).map(|accepted| -> io::Result<TcpStream> {
+        let stream = accepted?;
+        stream.set_nodelay(true)?;
+        Ok(stream)
+    })
 }

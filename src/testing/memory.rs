@@ -13,6 +13,21 @@ use crate::watch::{Watch, WatchSender};
 
 /// An [`XdsClient`] that serves whatever the test puts in it. Clones share their resources.
 ///
+/// ```
+/// use xds_listener::XdsListener;
+/// use xds_listener::testing::{ChainSpec, ListenerSpec, MemoryClient};
+///
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let client = MemoryClient::default();
+/// let socket = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+/// let listener = XdsListener::new(socket, client.clone())?;
+///
+/// let spec = ListenerSpec::new(listener.local_addr()).chain(ChainSpec::new("everyone"));
+/// let version = client.set(spec)?;
+/// listener.handle().active(&version).await?;
+/// # Ok(()) }
+/// ```
+///
 /// It has no timers, so it works with tokio's paused clock.
 #[derive(Clone, Debug, Default)]
 pub struct MemoryClient {
@@ -38,16 +53,18 @@ impl MemoryClient {
 
     /// Publishes a Listener or a route configuration and gives its version, or the text of its NACK.
     pub fn set(&self, resource: impl Into<Resource>) -> Result<String, Error> {
-        let (resource, store) = (resource.into(), &mut *self.store.lock());
+        let resource: Resource = resource.into();
+        let mut store = self.store.lock();
         store.version += 1;
-        let (name, version) = (resource.name().to_owned(), store.version.to_string());
+        let version = store.version.to_string();
+        let name = resource.name().to_owned();
         match resource.type_url() {
             Resource::LISTENER => {
                 let listener = self
                     .validator
                     .listener(resource.bytes())
-                    .map(|valid| valid.with_version(&version));
-                let listener = listener.map_err(|error| error.rejecting(&version));
+                    .map(|valid| valid.with_version(&version))
+                    .map_err(|error| error.rejecting(&version));
                 publish(store.listeners.entry(name).or_default(), listener)?;
             }
             Resource::ROUTES => {
@@ -69,10 +86,8 @@ impl MemoryClient {
 
     /// Tells the watchers of this name that there is no such resource.
     pub fn remove(&self, name: &str) {
-        let (store, error) = (
-            &mut *self.store.lock(),
-            Error::new(ErrorKind::NotFound, "it does not exist"),
-        );
+        let error = Error::new(ErrorKind::NotFound, "it does not exist");
+        let mut store = self.store.lock();
         store
             .listeners
             .entry(name.into())
@@ -84,29 +99,34 @@ impl MemoryClient {
     /// The names that are being watched, sorted.
     pub fn watched(&self) -> Vec<String> {
         let store = self.store.lock();
-        let listeners = store
-            .listeners
-            .iter()
-            .map(|(name, sender)| (name, sender.is_watched()));
-        let all = listeners.chain(
-            store
-                .routes
-                .iter()
-                .map(|(name, sender)| (name, sender.is_watched())),
-        );
-        let mut names: Vec<_> = all
-            .filter(|(_, is_watched)| *is_watched)
-            .map(|(name, _)| name.clone())
-            .collect();
+        let mut names = Vec::new();
+        for (name, sender) in &store.listeners {
+            if sender.is_watched() {
+                names.push(name.clone());
+            }
+        }
+        for (name, sender) in &store.routes {
+            if sender.is_watched() {
+                names.push(name.clone());
+            }
+        }
         names.sort();
         names
     }
 }
 
+/// An invalid resource is only a warning, so that the last good one stays in use.
 fn publish<T>(sender: &WatchSender<T>, validated: Result<T, Error>) -> Result<(), Error> {
-    validated
-        .map(|resource| sender.send(resource))
-        .inspect_err(|error| sender.warn(error.clone()))
+    match validated {
+        Ok(resource) => {
+            sender.send(resource);
+            Ok(())
+        }
+        Err(error) => {
+            sender.warn(error.clone());
+            Err(error)
+        }
+    }
 }
 
 impl XdsClient for MemoryClient {

@@ -9,7 +9,8 @@
 //! let socket = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
 //! let listener = XdsListener::new(socket, plane.client())?;
 //!
-//! let version = plane.set(ListenerSpec::new(listener.local_addr()).chain(ChainSpec::new("everyone")));
+//! let spec = ListenerSpec::new(listener.local_addr()).chain(ChainSpec::new("everyone"));
+//! let version = plane.set(spec);
 //! assert_eq!(plane.reply(&version).await, Ok(()));
 //! listener.handle().active(&version).await?;
 //! # Ok(()) }

@@ -8,6 +8,7 @@ use crate::resource::pb::matcher::string_matcher::MatchPattern;
 use crate::resource::pb::rbac::permission::Rule;
 use crate::resource::pb::rbac::principal::Identifier;
 use crate::resource::pb::rbac::rbac::Action;
+use crate::resource::pb::route::header_matcher::HeaderMatchSpecifier;
 use crate::resource::pb::route::route_match::PathSpecifier;
 use crate::resource::{Resource, pb};
 
@@ -27,14 +28,10 @@ impl RoutesSpec {
 
     /// Adds a virtual host for a domain, such as `*` or `*.example.com`.
     pub fn host(mut self, domain: &str, routes: impl IntoIterator<Item = RouteSpec>) -> Self {
-        let (domains, routes) = (
-            vec![domain.into()],
-            routes.into_iter().map(|route| route.0).collect(),
-        );
         self.0.virtual_hosts.push(pb::route::VirtualHost {
             name: domain.into(),
-            domains,
-            routes,
+            domains: vec![domain.into()],
+            routes: routes.into_iter().map(|route| route.0).collect(),
             ..Default::default()
         });
         self
@@ -70,11 +67,8 @@ impl RouteSpec {
 
     /// Also requires a header to have this value.
     pub fn header(mut self, name: &str, value: &str) -> Self {
-        self.0
-            .r#match
-            .get_or_insert_default()
-            .headers
-            .push(header(name, value));
+        let matcher = self.0.r#match.get_or_insert_default();
+        matcher.headers.push(header(name, value));
         self
     }
 
@@ -124,28 +118,7 @@ impl RbacSpec {
 
     /// Adds a policy.
     pub fn policy(mut self, name: &str, policy: PolicySpec) -> Self {
-        let rules = policy
-            .permissions
-            .into_iter()
-            .map(|rule| pb::rbac::Permission { rule: Some(rule) })
-            .collect();
-        let ids = policy
-            .principals
-            .into_iter()
-            .map(|id| pb::rbac::Principal {
-                identifier: Some(id),
-            })
-            .collect();
-        let policy = pb::rbac::Policy {
-            permissions: vec![pb::rbac::Permission {
-                rule: Some(Rule::AndRules(pb::rbac::permission::Set { rules })),
-            }],
-            principals: vec![pb::rbac::Principal {
-                identifier: Some(Identifier::AndIds(pb::rbac::principal::Set { ids })),
-            }],
-            ..Default::default()
-        };
-        self.rules.policies.insert(name.into(), policy);
+        self.rules.policies.insert(name.into(), policy.build());
         self
     }
 
@@ -169,11 +142,11 @@ impl RbacSpec {
 
     pub(super) fn build(self) -> pb::rbac_filter::Rbac {
         let mut config = pb::rbac_filter::Rbac::default();
-        *(if self.is_shadow {
-            &mut config.shadow_rules
+        if self.is_shadow {
+            config.shadow_rules = Some(self.rules);
         } else {
-            &mut config.rules
-        }) = Some(self.rules);
+            config.rules = Some(self.rules);
+        }
         config
     }
 }
@@ -197,7 +170,8 @@ impl PolicySpec {
 
     /// Requires this path, such as `/pkg.Service/Method`.
     pub fn path(mut self, path: &str) -> Self {
-        let rule = pb::matcher::path_matcher::Rule::Path(string(MatchPattern::Exact(path.into())));
+        let exact = string(MatchPattern::Exact(path.into()));
+        let rule = pb::matcher::path_matcher::Rule::Path(exact);
         self.permissions
             .push(Rule::UrlPath(pb::matcher::PathMatcher { rule: Some(rule) }));
         self
@@ -226,6 +200,31 @@ impl PolicySpec {
         self
     }
 
+    fn build(self) -> pb::rbac::Policy {
+        let rules = self
+            .permissions
+            .into_iter()
+            .map(|rule| pb::rbac::Permission { rule: Some(rule) })
+            .collect();
+        let ids = self
+            .principals
+            .into_iter()
+            .map(|id| pb::rbac::Principal {
+                identifier: Some(id),
+            })
+            .collect();
+        // A policy's own lists match if any entry does, so each holds one conjunction.
+        pb::rbac::Policy {
+            permissions: vec![pb::rbac::Permission {
+                rule: Some(Rule::AndRules(pb::rbac::permission::Set { rules })),
+            }],
+            principals: vec![pb::rbac::Principal {
+                identifier: Some(Identifier::AndIds(pb::rbac::principal::Set { ids })),
+            }],
+            ..Default::default()
+        }
+    }
+
     fn authenticated(mut self, name: MatchPattern) -> Self {
         let rule = pb::rbac::principal::Authenticated {
             principal_name: Some(string(name)),
@@ -250,12 +249,10 @@ fn regex(pattern: &str) -> pb::matcher::RegexMatcher {
 }
 
 fn header(name: &str, value: &str) -> pb::route::HeaderMatcher {
-    let exact = pb::route::header_matcher::HeaderMatchSpecifier::StringMatch(string(
-        MatchPattern::Exact(value.into()),
-    ));
+    let exact = string(MatchPattern::Exact(value.into()));
     pb::route::HeaderMatcher {
         name: name.into(),
-        header_match_specifier: Some(exact),
+        header_match_specifier: Some(HeaderMatchSpecifier::StringMatch(exact)),
         ..Default::default()
     }
 }

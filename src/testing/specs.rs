@@ -7,6 +7,7 @@ use prost::Message;
 use super::{RbacSpec, RouteSpec, RoutesSpec, pack};
 use crate::resource::pb::hcm::http_connection_manager::RouteSpecifier;
 use crate::resource::pb::listener::FilterChainMatch;
+use crate::resource::pb::tls::common_tls_context::ValidationContextType;
 use crate::resource::{Resource, pb};
 
 /// Describes a Listener resource. Convert it with `into()`.
@@ -75,22 +76,18 @@ pub struct ChainSpec {
     name: String,
     matcher: FilterChainMatch,
     routes: RouteSpecifier,
-    filters: Vec<(String, pb::Any)>,
+    filters: Vec<pb::hcm::HttpFilter>,
     tls: Option<pb::tls::DownstreamTlsContext>,
 }
 
 impl ChainSpec {
     /// A chain of this name.
     pub fn new(name: &str) -> Self {
-        let routes = RouteSpecifier::RouteConfig(
-            RoutesSpec::new("inline")
-                .host("*", [RouteSpec::prefix("/")])
-                .0,
-        );
+        let every_rpc = RoutesSpec::new("inline").host("*", [RouteSpec::prefix("/")]);
         Self {
             name: name.into(),
             matcher: FilterChainMatch::default(),
-            routes,
+            routes: RouteSpecifier::RouteConfig(every_rpc.0),
             filters: Vec::new(),
             tls: None,
         }
@@ -154,8 +151,8 @@ impl ChainSpec {
 
     /// Adds an RBAC filter of this name.
     pub fn rbac(mut self, filter_name: &str, rbac: RbacSpec) -> Self {
-        self.filters
-            .push((filter_name.into(), pack(pb::RBAC, &rbac.build())));
+        let config = pack(pb::RBAC, &rbac.build());
+        self.filters.push(http_filter(filter_name, config));
         self
     }
 
@@ -180,50 +177,46 @@ impl ChainSpec {
     /// Requires mTLS, with the certificate of one provider instance and the roots of another.
     pub fn mtls_with_roots(mut self, identity_instance: &str, roots_instance: &str) -> Self {
         self = self.tls(identity_instance);
-        let roots = Some(provider(roots_instance));
         let roots = pb::tls::CertificateValidationContext {
-            ca_certificate_provider_instance: roots,
+            ca_certificate_provider_instance: Some(provider(roots_instance)),
             ..Default::default()
         };
         let context = self.tls.get_or_insert_default();
         context.require_client_certificate = Some(pb::known::BoolValue { value: true });
-        context
-            .common_tls_context
-            .get_or_insert_default()
-            .validation_context_type =
-            Some(pb::tls::common_tls_context::ValidationContextType::ValidationContext(roots));
+        let common = context.common_tls_context.get_or_insert_default();
+        common.validation_context_type = Some(ValidationContextType::ValidationContext(roots));
         self
     }
 
     fn build(self) -> pb::listener::FilterChain {
-        let filters = self
-            .filters
-            .into_iter()
-            .chain([("router".into(), pack(pb::ROUTER, &()))]);
-        let http_filters = filters.map(|(name, config)| pb::hcm::HttpFilter {
-            name,
-            config_type: Some(pb::hcm::http_filter::ConfigType::TypedConfig(config)),
-            ..Default::default()
-        });
+        // gRFC A39: the last filter must be a terminal one.
+        let mut http_filters = self.filters;
+        http_filters.push(http_filter("router", pack(pb::ROUTER, &())));
         let manager = pb::hcm::HttpConnectionManager {
             route_specifier: Some(self.routes),
-            http_filters: http_filters.collect(),
+            http_filters,
             ..Default::default()
         };
-        let config_type = Some(pb::listener::filter::ConfigType::TypedConfig(pack(
-            pb::HCM,
-            &manager,
-        )));
+        let config = pack(pb::HCM, &manager);
+        let filter = pb::listener::Filter {
+            name: "hcm".into(),
+            config_type: Some(pb::listener::filter::ConfigType::TypedConfig(config)),
+        };
         pb::listener::FilterChain {
             name: self.name,
             filter_chain_match: Some(self.matcher),
-            filters: vec![pb::listener::Filter {
-                name: "hcm".into(),
-                config_type,
-            }],
+            filters: vec![filter],
             transport_socket: self.tls.map(|context| tls_socket(&context)),
             ..Default::default()
         }
+    }
+}
+
+fn http_filter(name: &str, config: pb::Any) -> pb::hcm::HttpFilter {
+    pb::hcm::HttpFilter {
+        name: name.into(),
+        config_type: Some(pb::hcm::http_filter::ConfigType::TypedConfig(config)),
+        ..Default::default()
     }
 }
 

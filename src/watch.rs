@@ -32,10 +32,13 @@ impl<T> WatchState<T> {
             Self::Ready {
                 resource,
                 ambient_error,
-            } => convert(resource).map_or(WatchState::Pending, |resource| WatchState::Ready {
-                resource,
-                ambient_error,
-            }),
+            } => match convert(resource) {
+                Some(resource) => WatchState::Ready {
+                    resource,
+                    ambient_error,
+                },
+                None => WatchState::Pending,
+            },
         }
     }
 
@@ -116,7 +119,20 @@ impl<T> fmt::Debug for Watch<T> {
     }
 }
 
-/// The sending side of any number of [`Watch`]es. Once it is dropped they keep the last state.
+/// The sending side of any number of [`Watch`]es.
+///
+/// ```
+/// use xds_listener::WatchSender;
+///
+/// let sender = WatchSender::new();
+/// let watch = sender.subscribe();
+/// assert_eq!(watch.state().resource(), None);
+///
+/// sender.send("v1");
+/// assert_eq!(watch.state().resource(), Some(&"v1"));
+/// ```
+///
+/// Once it is dropped, its watches keep the last state.
 #[derive(Debug)]
 pub struct WatchSender<T>(watch::Sender<WatchState<T>>);
 
@@ -129,6 +145,7 @@ impl<T> WatchSender<T> {
     /// A new watch, which starts from the current state.
     pub fn subscribe(&self) -> Watch<T> {
         let mut receiver = self.0.subscribe();
+        // So that the first call of `next` returns at once.
         receiver.mark_changed();
         Watch {
             receiver,
@@ -173,8 +190,10 @@ impl<T> WatchSender<T> {
     where
         T: PartialEq,
     {
-        self.0
-            .send_if_modified(|current| std::mem::replace(current, state) != *current);
+        self.0.send_if_modified(|current| {
+            let previous = std::mem::replace(current, state);
+            previous != *current
+        });
     }
 
     pub(crate) fn set(&self, state: WatchState<T>) {

@@ -6,7 +6,7 @@
 use foldhash::HashMap;
 use ipnet::IpNet;
 
-use super::ranges::Ranges;
+use super::ranges::{Prefix, Ranges};
 use super::table::{Edges, Next, Node, Table, Wildcard};
 use super::{ChainMatch, MatchStep, Value};
 use crate::limits::{Budget, Exceeded};
@@ -46,6 +46,7 @@ impl<'a> Builder<'a> {
     /// The subgraph that chooses among `chains`, from the step numbered `from` on.
     fn narrow(&mut self, chains: &[u32], from: usize) -> Result<Next, BuildError> {
         let matchers = self.matchers;
+        // A step that none of these chains sets drops none of them, so it needs no node.
         let next_step = chains
             .iter()
             .filter_map(|&chain| matchers[chain as usize].next_step(from))
@@ -79,11 +80,14 @@ impl<'a> Builder<'a> {
         listed.sort_unstable();
 
         let otherwise = self.narrow(&unset, step as usize + 1)?;
-        let (mut branches, mut group) = (Vec::new(), Vec::new());
+        let mut branches = Vec::new();
+        let mut group = Vec::new();
         for same_value in listed.chunk_by(|a, b| a.0 == b.0) {
             group.clear();
-            group.extend(same_value.iter().map(|entry| entry.1));
-            branches.push((same_value[0].0, self.narrow(&group, step as usize + 1)?));
+            group.extend(same_value.iter().map(|&(_, chain)| chain));
+            let (value, _) = same_value[0];
+            let next = self.narrow(&group, step as usize + 1)?;
+            branches.push((value, next));
         }
 
         let next = Next::Node(self.nodes.len() as u32);
@@ -99,46 +103,61 @@ impl<'a> Builder<'a> {
 
 /// `branches` are sorted by value.
 fn edges(step: MatchStep, branches: &[(&Value, Next)], otherwise: Next) -> Edges {
-    let branches = branches.iter().copied();
     match step {
         // A36: chains that set it take part in duplicate detection, but never match.
         MatchStep::DestinationPort => Edges::None,
         MatchStep::Destination | MatchStep::DirectSource | MatchStep::Source => {
-            let v4 = branches.clone().filter_map(|(value, next)| match value {
-                Value::Range(IpNet::V4(net)) => {
-                    Some((net.network().to_bits(), net.broadcast().to_bits(), next))
-                }
-                _ => None,
-            });
-            let v6 = branches.filter_map(|(value, next)| match value {
-                Value::Range(IpNet::V6(net)) => {
-                    Some((net.network().to_bits(), net.broadcast().to_bits(), next))
-                }
-                _ => None,
-            });
-            Edges::Ranges {
-                v4: Ranges::new(v4, otherwise),
-                v6: Ranges::new(v6, otherwise),
-            }
+            range_edges(branches, otherwise)
         }
-        MatchStep::SourceType | MatchStep::SourcePort => {
-            let numbers = branches.filter_map(|(value, next)| match *value {
-                Value::Port(port) => Some((port, next)),
-                Value::SameIpOrLoopback(same) => Some((same.into(), next)),
-                _ => None,
-            });
-            Edges::Numbers(numbers.collect())
-        }
+        MatchStep::SourceType | MatchStep::SourcePort => number_edges(branches),
         MatchStep::ServerName | MatchStep::TransportProtocol | MatchStep::ApplicationProtocol => {
-            let (mut exact, mut wildcards) = (HashMap::default(), HashMap::default());
-            for (value, next) in branches {
-                let Value::Name(name) = value else { continue };
-                match step == MatchStep::ServerName && name.starts_with('*') {
-                    true => wildcards.insert(Wildcard(name.clone()), next),
-                    false => exact.insert(name.clone(), next),
-                };
-            }
-            Edges::Names { exact, wildcards }
+            name_edges(step, branches)
         }
     }
+}
+
+fn range_edges(branches: &[(&Value, Next)], otherwise: Next) -> Edges {
+    let v4 = branches.iter().filter_map(|&(value, target)| match value {
+        Value::Range(IpNet::V4(net)) => Some(Prefix {
+            first: net.network().to_bits(),
+            last: net.broadcast().to_bits(),
+            target,
+        }),
+        _ => None,
+    });
+    let v6 = branches.iter().filter_map(|&(value, target)| match value {
+        Value::Range(IpNet::V6(net)) => Some(Prefix {
+            first: net.network().to_bits(),
+            last: net.broadcast().to_bits(),
+            target,
+        }),
+        _ => None,
+    });
+    Edges::Ranges {
+        v4: Ranges::new(v4, otherwise),
+        v6: Ranges::new(v6, otherwise),
+    }
+}
+
+fn number_edges(branches: &[(&Value, Next)]) -> Edges {
+    let numbers = branches.iter().filter_map(|&(value, next)| match *value {
+        Value::Port(port) => Some((port, next)),
+        Value::SameIpOrLoopback(same) => Some((u32::from(same), next)),
+        _ => None,
+    });
+    Edges::Numbers(numbers.collect())
+}
+
+fn name_edges(step: MatchStep, branches: &[(&Value, Next)]) -> Edges {
+    let mut exact = HashMap::default();
+    let mut wildcards = HashMap::default();
+    for &(value, next) in branches {
+        let Value::Name(name) = value else { continue };
+        if step == MatchStep::ServerName && name.starts_with('*') {
+            wildcards.insert(Wildcard(name.clone()), next);
+        } else {
+            exact.insert(name.clone(), next);
+        }
+    }
+    Edges::Names { exact, wildcards }
 }

@@ -136,55 +136,14 @@ pub(crate) fn eliminate(
     addresses: &crate::peer::Addresses,
     hello: Option<&Hello>,
 ) -> Vec<Option<MatchStep>> {
-    // Higher is more specific, and an unset field is 0.
-    let rank = |step: MatchStep, value: &Value| -> Option<usize> {
-        match (step, value) {
-            (_, Value::Range(range)) => {
-                let ip = if step == MatchStep::Destination {
-                    addresses.local_ip()
-                } else {
-                    addresses.remote_ip()
-                };
-                range
-                    .contains(&ip)
-                    .then(|| 1 + usize::from(range.prefix_len()))
-            }
-            (MatchStep::SourcePort, Value::Port(port)) => {
-                (*port == u32::from(addresses.remote.port())).then_some(1)
-            }
-            (_, Value::Port(_)) => None,
-            (_, Value::SameIpOrLoopback(wanted)) => {
-                (*wanted == addresses.is_same_ip_or_loopback()).then_some(1)
-            }
-            (MatchStep::TransportProtocol, Value::Name(name)) => {
-                (**name == *transport_protocol(hello)).then_some(1)
-            }
-            (MatchStep::ServerName, Value::Name(name)) => {
-                let sni = hello?.server_name.as_deref()?;
-                match name.strip_prefix('*') {
-                    Some(suffix) => {
-                        (sni.len() > suffix.len() && sni.ends_with(suffix)).then_some(suffix.len())
-                    }
-                    None => (**name == *sni).then_some(usize::MAX),
-                }
-            }
-            (_, Value::Name(name)) => hello?
-                .protocols
-                .iter()
-                .position(|p| **p == **name)
-                .map(|at| usize::MAX - at),
-        }
-    };
     let mut dropped = vec![None; matchers.len()];
     for step in MatchStep::ALL {
-        let best_of = |matcher: &ChainMatch| match matcher.values(step) {
-            values if values.len() == 0 => Some(0),
-            values => values.filter_map(|value| rank(step, value)).max(),
-        };
-        let alive = (0..matchers.len()).filter(|&chain| dropped[chain].is_none());
-        let ranks: Vec<_> = alive
-            .map(|chain| (chain, best_of(&matchers[chain])))
-            .collect();
+        let mut ranks = Vec::new();
+        for (chain, matcher) in matchers.iter().enumerate() {
+            if dropped[chain].is_none() {
+                ranks.push((chain, rank_chain(matcher, step, addresses, hello)));
+            }
+        }
         let best = ranks.iter().filter_map(|(_, rank)| *rank).max();
         for (chain, rank) in ranks {
             if rank.is_none() || rank != best {
@@ -193,4 +152,68 @@ pub(crate) fn eliminate(
         }
     }
     dropped
+}
+
+/// How specifically a chain matches at `step`, if it does. Higher is more specific, and unset is 0.
+#[cfg(any(test, feature = "cli"))]
+fn rank_chain(
+    matcher: &ChainMatch,
+    step: MatchStep,
+    addresses: &crate::peer::Addresses,
+    hello: Option<&Hello>,
+) -> Option<usize> {
+    let values = matcher.values(step);
+    if values.len() == 0 {
+        return Some(0);
+    }
+    values
+        .filter_map(|value| rank_value(value, step, addresses, hello))
+        .max()
+}
+
+#[cfg(any(test, feature = "cli"))]
+fn rank_value(
+    value: &Value,
+    step: MatchStep,
+    addresses: &crate::peer::Addresses,
+    hello: Option<&Hello>,
+) -> Option<usize> {
+    match (step, value) {
+        (_, Value::Range(range)) => {
+            let ip = if step == MatchStep::Destination {
+                addresses.local_ip()
+            } else {
+                addresses.remote_ip()
+            };
+            // Even a prefix of length 0 beats an unset field.
+            let rank = 1 + usize::from(range.prefix_len());
+            range.contains(&ip).then_some(rank)
+        }
+        (MatchStep::SourcePort, Value::Port(port)) => {
+            (*port == u32::from(addresses.remote.port())).then_some(1)
+        }
+        // A36: a destination port never matches.
+        (_, Value::Port(_)) => None,
+        (_, Value::SameIpOrLoopback(wanted)) => {
+            (*wanted == addresses.is_same_ip_or_loopback()).then_some(1)
+        }
+        (MatchStep::TransportProtocol, Value::Name(name)) => {
+            (**name == *transport_protocol(hello)).then_some(1)
+        }
+        (MatchStep::ServerName, Value::Name(name)) => {
+            let sni = hello?.server_name.as_deref()?;
+            match name.strip_prefix('*') {
+                Some(suffix) => {
+                    let is_below = sni.len() > suffix.len() && sni.ends_with(suffix);
+                    is_below.then_some(suffix.len())
+                }
+                None => (**name == *sni).then_some(usize::MAX),
+            }
+        }
+        (_, Value::Name(name)) => {
+            // The protocol that the client lists first wins.
+            let position = hello?.protocols.iter().position(|p| **p == **name)?;
+            Some(usize::MAX - position)
+        }
+    }
 }

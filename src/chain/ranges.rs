@@ -14,51 +14,54 @@ pub(super) struct Ranges<A, const BLOCK: usize> {
     targets: Box<[Next]>,
 }
 
+/// A CIDR prefix, as its first and last address, and where it leads.
+pub(super) struct Prefix<A> {
+    pub(super) first: A,
+    pub(super) last: A,
+    pub(super) target: Next,
+}
+
 impl<A: Copy + Default + Ord + Into<u128> + TryFrom<u128>, const BLOCK: usize> Ranges<A, BLOCK> {
-    /// Flattens prefixes, given as first and last address and sorted with the wider one first.
-    pub(super) fn new(prefixes: impl Iterator<Item = (A, A, Next)>, otherwise: Next) -> Self {
-        let mut flat: Vec<(A, Next)> = Vec::new();
-        let mut begin = |start: A, target: Next| {
-            if flat.is_empty() {
-                flat.push((A::default(), otherwise));
-            }
-            flat.pop_if(|last| last.0 == start);
-            if flat.last().is_none_or(|last| last.1 != target) {
-                flat.push((start, target));
-            }
-        };
-        // The prefixes that contain the current position, widest first.
-        let mut enclosing: Vec<(A, Next)> = Vec::new();
-        for prefix in prefixes.map(Some).chain([None]) {
-            while let Some((last, _)) =
-                enclosing.pop_if(|(last, _)| prefix.is_none_or(|(first, ..)| *last < first))
-            {
-                if let Some(after) = last
-                    .into()
-                    .checked_add(1)
-                    .and_then(|after| A::try_from(after).ok())
-                {
-                    begin(after, enclosing.last().map_or(otherwise, |outer| outer.1));
-                }
-            }
-            if let Some((first, last, target)) = prefix {
-                begin(first, target);
-                enclosing.push((last, target));
-            }
-        }
-        let starts = Some(flat.iter().map(|range| range.0).collect::<Vec<A>>())
-            .filter(|starts| !starts.is_empty());
-        let summarise = |level: &Vec<A>| {
-            (level.len() > BLOCK).then(|| level.iter().copied().step_by(BLOCK).collect())
-        };
-        let mut levels: Box<[_]> = std::iter::successors(starts, summarise)
-            .map(Vec::into_boxed_slice)
-            .collect();
-        levels.reverse();
+    /// `prefixes` are sorted by their first address, and then with the wider one first.
+    pub(super) fn new(prefixes: impl Iterator<Item = Prefix<A>>, otherwise: Next) -> Self {
+        let ranges = Self::flatten(prefixes, otherwise);
+        let starts = ranges.iter().map(|range| range.start).collect();
         Self {
-            levels,
-            targets: flat.iter().map(|range| range.1).collect(),
+            levels: Self::levels_over(starts),
+            targets: ranges.iter().map(|range| range.target).collect(),
         }
+    }
+
+    /// Sweeps up through the addresses. A range begins wherever a prefix begins or has just ended.
+    fn flatten(prefixes: impl Iterator<Item = Prefix<A>>, otherwise: Next) -> Vec<FlatRange<A>> {
+        let mut sweep = Sweep {
+            ranges: Vec::new(),
+            enclosing: Vec::new(),
+            otherwise,
+        };
+        for prefix in prefixes {
+            sweep.leave_while(|inner| inner.last < prefix.first);
+            sweep.begin_range(prefix.first, prefix.target);
+            sweep.enclosing.push(prefix);
+        }
+        sweep.leave_while(|_| true);
+        sweep.ranges
+    }
+
+    fn levels_over(starts: Vec<A>) -> Box<[Box<[A]>]> {
+        if starts.is_empty() {
+            return Box::default();
+        }
+        let mut levels = Vec::new();
+        let mut level = starts;
+        while level.len() > BLOCK {
+            let above: Vec<A> = level.iter().copied().step_by(BLOCK).collect();
+            levels.push(level.into_boxed_slice());
+            level = above;
+        }
+        levels.push(level.into_boxed_slice());
+        levels.reverse();
+        levels.into_boxed_slice()
     }
 
     #[inline]
@@ -88,5 +91,56 @@ impl<A: Copy + Default + Ord + Into<u128> + TryFrom<u128>, const BLOCK: usize> R
 
     pub(super) fn targets(&self) -> &[Next] {
         &self.targets
+    }
+}
+
+/// The state of flattening nested prefixes into disjoint ranges.
+struct Sweep<A> {
+    ranges: Vec<FlatRange<A>>,
+    /// The prefixes that contain the current position, widest first.
+    enclosing: Vec<Prefix<A>>,
+    /// Where an address outside every prefix leads.
+    otherwise: Next,
+}
+
+struct FlatRange<A> {
+    start: A,
+    target: Next,
+}
+
+impl<A: Copy + Default + Ord + Into<u128> + TryFrom<u128>> Sweep<A> {
+    /// Leaves the prefixes that have ended, innermost first. After each, the one around it resumes.
+    fn leave_while(&mut self, has_ended: impl Fn(&Prefix<A>) -> bool) {
+        while let Some(ended) = self.enclosing.pop_if(|inner| has_ended(&*inner)) {
+            let Some(after) = Self::address_after(ended.last) else {
+                continue;
+            };
+            let target = match self.enclosing.last() {
+                Some(outer) => outer.target,
+                None => self.otherwise,
+            };
+            self.begin_range(after, target);
+        }
+    }
+
+    fn begin_range(&mut self, start: A, target: Next) {
+        // The ranges must cover the family from its lowest address.
+        if self.ranges.is_empty() {
+            self.ranges.push(FlatRange {
+                start: A::default(),
+                target: self.otherwise,
+            });
+        }
+        // A range with the same start would be left with no address.
+        self.ranges.pop_if(|last| last.start == start);
+        if self.ranges.last().is_none_or(|last| last.target != target) {
+            self.ranges.push(FlatRange { start, target });
+        }
+    }
+
+    /// `None` for the highest address of the family.
+    fn address_after(address: A) -> Option<A> {
+        let number: u128 = address.into();
+        A::try_from(number.checked_add(1)?).ok()
     }
 }

@@ -59,6 +59,7 @@ impl Borrow<str> for Wildcard {
     }
 }
 
+// `Borrow` requires that it hashes as the borrowed form does.
 impl Hash for Wildcard {
     fn hash<H: Hasher>(&self, state: &mut H) {
         Borrow::<str>::borrow(self).hash(state);
@@ -73,7 +74,8 @@ impl Table {
         addresses: &Addresses,
         hello: Option<&Hello>,
     ) -> Result<usize, MatchStep> {
-        let (mut next, mut step) = (self.root, MatchStep::DestinationPort);
+        let mut next = self.root;
+        let mut step = MatchStep::DestinationPort;
         loop {
             match next {
                 Next::Miss => return Err(step),
@@ -89,15 +91,17 @@ impl Table {
 
     /// Which of `count` chains some path through the table leads to.
     pub(crate) fn reachable(&self, count: usize, inspects_tls: bool) -> Vec<bool> {
-        let (mut chains, mut visited) = (vec![false; count], vec![false; self.nodes.len()]);
+        let mut chains = vec![false; count];
+        let mut visited = vec![false; self.nodes.len()];
         let mut open = vec![self.root];
         while let Some(next) = open.pop() {
             match next {
                 Next::Chain(chain) => chains[chain as usize] = true,
-                Next::Node(index) if !std::mem::replace(&mut visited[index as usize], true) => {
+                Next::Node(index) if !visited[index as usize] => {
+                    visited[index as usize] = true;
                     self.nodes[index as usize].push_successors(inspects_tls, &mut open);
                 }
-                _ => {}
+                Next::Node(_) | Next::Miss => {}
             }
         }
         chains
@@ -110,12 +114,12 @@ impl Node {
         match &self.edges {
             Edges::None => None,
             Edges::Ranges { v4, v6 } => {
-                let local = self.step == MatchStep::Destination;
-                match if local {
+                let ip = if self.step == MatchStep::Destination {
                     addresses.local_ip()
                 } else {
                     addresses.remote_ip()
-                } {
+                };
+                match ip {
                     IpAddr::V4(ip) => v4.get(ip.to_bits()),
                     IpAddr::V6(ip) => v6.get(ip.to_bits()),
                 }
@@ -125,26 +129,27 @@ impl Node {
                     MatchStep::SourcePort => addresses.remote.port().into(),
                     _ => addresses.is_same_ip_or_loopback().into(),
                 };
-                edges
-                    .binary_search_by_key(&key, |edge| edge.0)
-                    .ok()
-                    .map(|at| edges[at].1)
+                let at = edges.binary_search_by_key(&key, |edge| edge.0).ok()?;
+                Some(edges[at].1)
             }
             Edges::Names { exact, wildcards } => match self.step {
-                MatchStep::TransportProtocol => exact.get(transport_protocol(hello)),
+                MatchStep::TransportProtocol => exact.get(transport_protocol(hello)).copied(),
                 MatchStep::ServerName => {
                     let name = hello?.server_name.as_deref()?;
+                    if let Some(&next) = exact.get(name) {
+                        return Some(next);
+                    }
+                    // From the left, so that the longest wildcard wins. A `*` cannot stand for nothing.
                     let mut dots = name.match_indices('.').filter(|(at, _)| *at > 0);
-                    exact
-                        .get(name)
-                        .or_else(|| dots.find_map(|(at, _)| wildcards.get(&name[at..])))
+                    dots.find_map(|(at, _)| wildcards.get(&name[at..])).copied()
                 }
-                _ => hello?
-                    .protocols
-                    .iter()
-                    .find_map(|protocol| exact.get(protocol.as_str())),
-            }
-            .copied(),
+                _ => {
+                    let mut offered = hello?.protocols.iter();
+                    offered
+                        .find_map(|protocol| exact.get(protocol.as_str()))
+                        .copied()
+                }
+            },
         }
     }
 
@@ -152,33 +157,32 @@ impl Node {
         match &self.edges {
             Edges::Ranges { v4, v6 } => {
                 for targets in [v4.targets(), v6.targets()] {
-                    open.extend(if targets.is_empty() {
-                        std::slice::from_ref(&self.otherwise)
+                    if targets.is_empty() {
+                        open.push(self.otherwise);
                     } else {
-                        targets
-                    });
+                        open.extend(targets);
+                    }
                 }
             }
             Edges::Numbers(edges) => {
                 open.extend(edges.iter().map(|edge| edge.1));
-                let exhaustive = self.step == MatchStep::SourceType && edges.len() == 2;
-                open.extend((!exhaustive).then_some(self.otherwise));
+                // Every connection has one of the two source types.
+                let is_exhaustive = self.step == MatchStep::SourceType && edges.len() == 2;
+                if !is_exhaustive {
+                    open.push(self.otherwise);
+                }
             }
             Edges::Names { exact, .. } if self.step == MatchStep::TransportProtocol => {
-                let protocols = [RAW_BUFFER]
-                    .into_iter()
-                    .chain(inspects_tls.then_some("tls"));
-                open.extend(
-                    protocols.map(|name| exact.get(name).copied().unwrap_or(self.otherwise)),
-                );
+                let target_of = |name: &str| exact.get(name).copied().unwrap_or(self.otherwise);
+                open.push(target_of(RAW_BUFFER));
+                if inspects_tls {
+                    open.push(target_of("tls"));
+                }
             }
             Edges::Names { exact, wildcards } if inspects_tls => {
-                open.extend(
-                    exact
-                        .values()
-                        .chain(wildcards.values())
-                        .chain([&self.otherwise]),
-                );
+                open.extend(exact.values());
+                open.extend(wildcards.values());
+                open.push(self.otherwise);
             }
             Edges::Names { .. } | Edges::None => open.push(self.otherwise),
         }

@@ -71,7 +71,9 @@ fn build(matchers: &[ChainMatch]) -> Result<Table, BuildError> {
 
 #[test]
 fn table_agrees_with_the_models() {
-    let (mut duplicates, mut hits, mut misses) = (0, 0, 0);
+    let mut duplicates = 0;
+    let mut hits = 0;
+    let mut misses = 0;
     for seed in 0..1500 {
         let rng = &mut Rng::with_seed(seed);
         let matchers: Vec<_> = (0..rng.usize(1..12)).map(|_| random_matcher(rng)).collect();
@@ -150,13 +152,9 @@ fn long_lists_make_one_node_each() {
             (MatchStep::SourcePort, Value::Port(n)),
         ]
     });
-    assert_eq!(
-        build(&[ChainMatch::new(entries.collect()).unwrap()])
-            .unwrap()
-            .nodes
-            .len(),
-        3
-    );
+    let matcher = ChainMatch::new(entries.collect()).unwrap();
+    let table = build(&[matcher]).unwrap();
+    assert_eq!(table.nodes.len(), 3);
 }
 
 #[test]
@@ -175,17 +173,13 @@ fn tables_of_several_levels_find_every_address() {
             };
             let table = build(&(0..count).map(matcher).collect::<Vec<_>>()).unwrap();
             for n in 0..2 * count + 2 {
-                let found = table.lookup(
-                    &Addresses {
-                        local: (ip(0), 1).into(),
-                        remote: (ip(n), 1).into(),
-                    },
-                    None,
-                );
-                assert_eq!(
-                    found.ok(),
-                    (n % 2 == 0 && n < 2 * count).then_some(n as usize / 2)
-                );
+                let addresses = Addresses {
+                    local: (ip(0), 1).into(),
+                    remote: (ip(n), 1).into(),
+                };
+                let is_listed = n % 2 == 0 && n < 2 * count;
+                let expected = is_listed.then_some(n as usize / 2);
+                assert_eq!(table.lookup(&addresses, None).ok(), expected);
             }
         }
     }

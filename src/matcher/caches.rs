@@ -25,12 +25,14 @@ thread_local! {
 pub(super) fn is_match(id: u64, regex: &meta::Regex, text: &str) -> bool {
     let input = Input::new(text).earliest(true);
     let cached = CACHES.try_with(|caches| caches.borrow_mut().is_match(id, regex, &input));
-    // The thread is ending, and its caches are gone.
-    cached.unwrap_or_else(|_| {
-        regex
-            .search_half_with(&mut regex.create_cache(), &input)
-            .is_some()
-    })
+    match cached {
+        Ok(is_match) => is_match,
+        // The thread is ending, and its caches are gone.
+        Err(_) => {
+            let mut cache = regex.create_cache();
+            regex.search_half_with(&mut cache, &input).is_some()
+        }
+    }
 }
 
 #[derive(Default)]
@@ -67,7 +69,8 @@ impl Caches {
 impl Counted {
     /// Says how much the cache has grown. Its memory never shrinks.
     fn recount(&mut self) -> usize {
-        let growth = (size_of::<Self>() + self.cache.memory_usage()).saturating_sub(self.bytes);
+        let bytes_now = size_of::<Self>() + self.cache.memory_usage();
+        let growth = bytes_now.saturating_sub(self.bytes);
         if growth > 0 {
             self.bytes += growth;
             TOTAL_BYTES.fetch_add(growth, Ordering::Relaxed);

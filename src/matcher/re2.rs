@@ -6,6 +6,7 @@
 
 use std::fmt::Write;
 
+/// RE2's own limit on the count in `{n,m}`.
 const MAX_REPEAT: u32 = 1000;
 /// What a Unicode class takes as a list of ranges, before any size limit applies.
 const UNICODE_CLASS_BYTES: usize = 4 << 10;
@@ -52,15 +53,37 @@ pub(super) fn translate(pattern: &str) -> Result<(String, usize)> {
 struct Parser<'a> {
     rest: &'a str,
     out: String,
-    /// Where each starts in `out`, and the flags that were in force before it.
-    open_groups: Vec<(usize, Flags)>,
+    open_groups: Vec<OpenGroup>,
     /// What a repetition would repeat. A change of flags or an empty quotation leaves it in place.
     operand: Option<Operand>,
     flags: Flags,
     /// The flags that hold at the end of `out`. A change is written only when something follows it.
     written_flags: Flags,
+    /// False once no `:]` is left, so that each later `[:` does not search the rest again.
     may_have_posix_class: bool,
     cost: usize,
+}
+
+struct OpenGroup {
+    /// Where it starts in the output.
+    start: usize,
+    /// The flags that were in force before it.
+    outer_flags: Flags,
+}
+
+/// A class as it is written between brackets.
+struct Class {
+    members: String,
+    is_negated: bool,
+}
+
+impl Class {
+    fn of(members: &str) -> Self {
+        Self {
+            members: members.to_owned(),
+            is_negated: false,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -80,11 +103,10 @@ struct Flags {
 impl<'a> Parser<'a> {
     /// Takes a repetition operator. Braces that do not form one are literals.
     fn repetition(&mut self) -> Result<Option<String>> {
-        if let Some(operator) = ["*", "+", "?"]
-            .into_iter()
-            .find(|operator| self.eat(operator))
-        {
-            return Ok(Some(operator.into()));
+        for operator in ["*", "+", "?"] {
+            if self.eat(operator) {
+                return Ok(Some(operator.into()));
+            }
         }
         let Some(inner) = self.rest.strip_prefix('{') else {
             return Ok(None);
@@ -102,12 +124,12 @@ impl<'a> Parser<'a> {
         let is_count = |text: &str| {
             !text.is_empty() && !text.contains(',') && (text == "0" || !text.starts_with('0'))
         };
-        let Some(after) = after
-            .strip_prefix('}')
-            .filter(|_| is_count(min) && is_count(max))
-        else {
+        let Some(after) = after.strip_prefix('}') else {
             return Ok(None);
         };
+        if !is_count(min) || !is_count(max) {
+            return Ok(None);
+        }
         match (min.parse::<u32>(), max.parse::<u32>()) {
             (Ok(min), Ok(max)) if min <= max && max <= MAX_REPEAT => {}
             _ => return Err(format!("invalid repetition count {{{bounds}}}")),
@@ -147,7 +169,7 @@ impl<'a> Parser<'a> {
         } else if self.eat("(") {
             self.group()?;
         } else if self.eat(")") {
-            let (start, outer_flags) = self.open_groups.pop().ok_or("unexpected )")?;
+            let OpenGroup { start, outer_flags } = self.open_groups.pop().ok_or("unexpected )")?;
             self.out.push(')');
             self.operand = Some(Operand {
                 start,
@@ -173,9 +195,11 @@ impl<'a> Parser<'a> {
             (r"\b", r"(?-u:\b)"),
             (r"\B", r"(?-u:\B)"),
         ];
-        if let Some((_, translated)) = assertions.into_iter().find(|(source, _)| self.eat(source)) {
-            self.out += translated;
-            return Ok(());
+        for (source, translated) in assertions {
+            if self.eat(source) {
+                self.out += translated;
+                return Ok(());
+            }
         }
         if self.named_class()? {
             return Ok(());
@@ -204,7 +228,8 @@ impl<'a> Parser<'a> {
                 ('m', is_multiline),
                 ('s', dot_takes_newline),
             ] {
-                let _ = write!(self.out, "(?{}{letter})", if is_on { "" } else { "-" });
+                let sign = if is_on { "" } else { "-" };
+                let _ = write!(self.out, "(?{sign}{letter})");
             }
             self.written_flags = self.flags;
         }
@@ -233,7 +258,10 @@ impl<'a> Parser<'a> {
             }
         }
         self.begin_operand();
-        self.open_groups.push((self.out.len(), self.flags));
+        self.open_groups.push(OpenGroup {
+            start: self.out.len(),
+            outer_flags: self.flags,
+        });
         self.out += "(?:";
         self.flags = inner_flags;
         self.operand = None;
@@ -277,23 +305,27 @@ impl<'a> Parser<'a> {
                 .any(|class| self.rest.starts_with(class));
             self.charge_folding(is_wide);
             if !self.posix_class()? && !self.named_class()? {
-                let low = self.class_char()?;
-                let high = if !self.rest.starts_with("-]") && self.eat("-") {
-                    self.class_char()?
-                } else {
-                    low
-                };
-                if high < low {
-                    return Err("a range in a class runs backwards".into());
-                }
-                self.charge_folding(high - low > WIDE_RANGE);
-                self.range(low, high);
+                self.class_range()?;
             }
             if self.eat("]") {
                 self.out.push(']');
                 return Ok(());
             }
         }
+    }
+
+    /// Takes one character of a class, or a range such as `a-z`.
+    fn class_range(&mut self) -> Result<()> {
+        let low = self.class_char()?;
+        // A `-` in last place is a literal.
+        let is_range = !self.rest.starts_with("-]") && self.eat("-");
+        let high = if is_range { self.class_char()? } else { low };
+        if high < low {
+            return Err("a range in a class runs backwards".into());
+        }
+        self.charge_folding(high - low > WIDE_RANGE);
+        self.range(low, high);
+        Ok(())
     }
 
     fn class_char(&mut self) -> Result<u32> {
@@ -304,11 +336,10 @@ impl<'a> Parser<'a> {
     }
 
     fn posix_class(&mut self) -> Result<bool> {
-        let Some(opened) = self
-            .rest
-            .strip_prefix("[:")
-            .filter(|_| self.may_have_posix_class)
-        else {
+        if !self.may_have_posix_class {
+            return Ok(false);
+        }
+        let Some(opened) = self.rest.strip_prefix("[:") else {
             return Ok(false);
         };
         let Some((name, rest)) = opened.split_once(":]") else {
@@ -326,28 +357,28 @@ impl<'a> Parser<'a> {
 
     /// Takes a Perl or Unicode class. The translation is valid inside brackets too.
     fn named_class(&mut self) -> Result<bool> {
-        let (members, negated) = match self.rest.as_bytes() {
-            [
-                b'\\',
-                letter @ (b'd' | b'D' | b's' | b'S' | b'w' | b'W' | b'p' | b'P'),
-                ..,
-            ] => {
-                self.rest = &self.rest[2..];
-                let (members, negated) = match letter.to_ascii_lowercase() {
-                    b'd' => ("0-9".into(), false),
-                    b's' => (r"\t\n\f\r\x20".into(), false),
-                    b'w' => ("0-9A-Za-z_".into(), false),
-                    _ => self.unicode_class()?,
-                };
-                (members, negated != letter.is_ascii_uppercase())
-            }
-            _ => return Ok(false),
+        let &[b'\\', letter, ..] = self.rest.as_bytes() else {
+            return Ok(false);
         };
-        let _ = write!(self.out, "[{}{members}]", if negated { "^" } else { "" });
+        if !b"dDsSwWpP".contains(&letter) {
+            return Ok(false);
+        }
+        self.rest = &self.rest[2..];
+        // RE2's Perl classes are ASCII only.
+        let class = match letter.to_ascii_lowercase() {
+            b'd' => Class::of("0-9"),
+            b's' => Class::of(r"\t\n\f\r\x20"),
+            b'w' => Class::of("0-9A-Za-z_"),
+            _ => self.unicode_class()?,
+        };
+        // A capital letter negates too, so the two negations of `\P{^L}` cancel.
+        let is_negated = class.is_negated != letter.is_ascii_uppercase();
+        let caret = if is_negated { "^" } else { "" };
+        let _ = write!(self.out, "[{caret}{}]", class.members);
         Ok(true)
     }
 
-    fn unicode_class(&mut self) -> Result<(String, bool)> {
+    fn unicode_class(&mut self) -> Result<Class> {
         self.cost += UNICODE_CLASS_BYTES;
         self.charge_folding(true);
         let written = match self.next()? {
@@ -361,14 +392,13 @@ impl<'a> Parser<'a> {
             // RE2 leaves out the unassigned code points.
             "C" => r"\p{Cc}\p{Cf}\p{Co}".into(),
             _ if CATEGORIES.split(' ').any(|known| known == name) => format!(r"\p{{gc={name}}}"),
-            _ if name.starts_with(|c: char| c.is_ascii_uppercase())
-                && name.bytes().all(|b| b.is_ascii_alphabetic() || b == b'_') =>
-            {
-                format!(r"\p{{sc={name}}}")
-            }
+            _ if has_script_form(name) => format!(r"\p{{sc={name}}}"),
             _ => return Err(format!("unknown Unicode class {name:?}")),
         };
-        Ok((members, name.len() < written.len()))
+        Ok(Class {
+            members,
+            is_negated: written.starts_with('^'),
+        })
     }
 
     /// Takes the rest of an escape that stands for one code point, which may be a surrogate.
@@ -376,38 +406,32 @@ impl<'a> Parser<'a> {
         let is_octal = |b: &u8| (b'0'..=b'7').contains(b);
         let octal_digits = self.rest.bytes().take(3).take_while(is_octal).count();
         // A lone digit other than 0 would be a back-reference.
-        let (digits, radix) = if octal_digits > 1 || self.rest.starts_with('0') {
-            (self.take(octal_digits), 8)
-        } else if self.eat("x{") {
-            (self.take_until("}"), 16)
-        } else if self.eat("x") {
-            (self.take(2), 16)
-        } else {
-            let escaped = match self.next()? {
-                'a' => Ok('\x07'),
-                'f' => Ok('\x0c'),
-                'n' => Ok('\n'),
-                'r' => Ok('\r'),
-                't' => Ok('\t'),
-                'v' => Ok('\x0b'),
-                c if c.is_ascii() && !c.is_ascii_alphanumeric() => Ok(c),
-                c => Err(format!(r"unsupported escape \{c}")),
-            };
-            return escaped.map(u32::from);
+        if octal_digits > 1 || self.rest.starts_with('0') {
+            return code_point(self.take(octal_digits), 8);
+        }
+        if self.eat("x{") {
+            return code_point(self.take_until("}"), 16);
+        }
+        if self.eat("x") {
+            return code_point(self.take(2), 16);
+        }
+        let escaped = match self.next()? {
+            'a' => '\x07',
+            'f' => '\x0c',
+            'n' => '\n',
+            'r' => '\r',
+            't' => '\t',
+            'v' => '\x0b',
+            c if c.is_ascii() && !c.is_ascii_alphanumeric() => c,
+            c => return Err(format!(r"unsupported escape \{c}")),
         };
-        digits
-            .filter(|digits| !digits.starts_with('+'))
-            .and_then(|digits| u32::from_str_radix(digits, radix).ok())
-            .filter(|&code| code <= char::MAX.into())
-            .ok_or_else(|| "invalid character code".into())
+        Ok(u32::from(escaped))
     }
 
     fn charge_folding(&mut self, is_wide: bool) {
-        self.cost += if is_wide && self.flags.folds_case {
-            FOLDED_CLASS_BYTES
-        } else {
-            0
-        };
+        if is_wide && self.flags.folds_case {
+            self.cost += FOLDED_CLASS_BYTES;
+        }
     }
 
     /// Writes one code point, or in a class a range. Surrogates are left out: no value has one, and Rust cannot name them.
@@ -441,21 +465,42 @@ impl<'a> Parser<'a> {
     }
 
     fn eat(&mut self, prefix: &str) -> bool {
-        self.rest
-            .strip_prefix(prefix)
-            .map(|rest| self.rest = rest)
-            .is_some()
+        let Some(rest) = self.rest.strip_prefix(prefix) else {
+            return false;
+        };
+        self.rest = rest;
+        true
     }
 
     fn take(&mut self, length: usize) -> Option<&'a str> {
-        let taken;
-        (taken, self.rest) = self.rest.split_at_checked(length)?;
+        let (taken, rest) = self.rest.split_at_checked(length)?;
+        self.rest = rest;
         Some(taken)
     }
 
     fn take_until(&mut self, end: &str) -> Option<&'a str> {
-        let taken;
-        (taken, self.rest) = self.rest.split_once(end)?;
+        let (taken, rest) = self.rest.split_once(end)?;
+        self.rest = rest;
         Some(taken)
+    }
+}
+
+/// Whether there is such a script is left to the `regex` crates.
+fn has_script_form(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_uppercase())
+        && name.bytes().all(|b| b.is_ascii_alphabetic() || b == b'_')
+}
+
+/// `digits` is `None` if the escape was cut short.
+fn code_point(digits: Option<&str>, radix: u32) -> Result<u32> {
+    const INVALID: &str = "invalid character code";
+    let digits = digits.ok_or(INVALID)?;
+    // `from_str_radix` would accept a sign.
+    if digits.starts_with('+') {
+        return Err(INVALID.into());
+    }
+    match u32::from_str_radix(digits, radix) {
+        Ok(code) if code <= u32::from(char::MAX) => Ok(code),
+        _ => Err(INVALID.into()),
     }
 }

@@ -99,13 +99,12 @@ impl Regex {
     }
 
     pub(crate) fn matches(&self, value: &[u8]) -> bool {
+        if !value.starts_with(self.prefix().as_bytes()) {
+            return false;
+        }
         // A stray byte must not defeat `.*` in a DENY rule.
-        value.starts_with(self.prefix().as_bytes())
-            && caches::is_match(
-                self.0.id,
-                &self.0.automaton,
-                &String::from_utf8_lossy(value),
-            )
+        let text = String::from_utf8_lossy(value);
+        caches::is_match(self.0.id, &self.0.automaton, &text)
     }
 
     /// What every value that matches starts with. It may be empty.
@@ -136,46 +135,47 @@ fn build(pattern: &str, size: Budget) -> Result<meta::Regex, String> {
         .which_captures(WhichCaptures::Implicit)
         .onepass(false)
         .dfa(false);
-    meta::Builder::new()
-        .configure(config)
-        .build(pattern)
-        .map_err(|error| {
-            if error.size_limit().is_some() {
-                return size.exceeded().to_string();
-            }
-            // The lines before the last one draw the translated pattern, which nobody wrote.
-            let text = crate::error::with_sources(&error);
-            text.lines()
-                .last()
-                .unwrap_or_default()
-                .trim_start_matches("error: ")
-                .to_owned()
-        })
+    let error = match meta::Builder::new().configure(config).build(pattern) {
+        Ok(automaton) => return Ok(automaton),
+        Err(error) => error,
+    };
+    if error.size_limit().is_some() {
+        return Err(size.exceeded().to_string());
+    }
+    // The lines before the last one draw the translated pattern, which nobody wrote.
+    let text = crate::error::with_sources(&error);
+    let last_line = text.lines().last().unwrap_or_default();
+    Err(last_line.trim_start_matches("error: ").to_owned())
 }
 
 /// Only as far as it is ASCII: U+FFFD in a pattern also matches a stray byte.
 fn literal_start(anchored: &str) -> Box<str> {
-    let Ok(HirKind::Concat(parts)) =
-        regex_syntax::parse(anchored).map(|pattern| pattern.into_kind())
-    else {
+    let Ok(pattern) = regex_syntax::parse(anchored) else {
         return Box::default();
     };
-    match parts
-        .iter()
-        .map(|part| part.kind())
-        .find(|part| !matches!(part, HirKind::Look(_)))
-    {
-        Some(HirKind::Literal(Literal(bytes))) => bytes
-            .iter()
-            .take_while(|byte| byte.is_ascii())
-            .map(|&byte| char::from(byte))
-            .collect(),
-        _ => Box::default(),
-    }
+    let HirKind::Concat(parts) = pattern.kind() else {
+        return Box::default();
+    };
+    let mut kinds = parts.iter().map(|part| part.kind());
+    let after_assertions = kinds.find(|kind| !matches!(kind, HirKind::Look(_)));
+    let Some(HirKind::Literal(Literal(bytes))) = after_assertions else {
+        return Box::default();
+    };
+    let ascii = bytes.iter().take_while(|byte| byte.is_ascii());
+    ascii.map(|&byte| char::from(byte)).collect()
 }
 
 impl PartialEq for Regex {
     fn eq(&self, other: &Self) -> bool {
-        self.0.source == other.0.source
+        // The source alone decides what matches.
+        let Compiled {
+            source,
+            id: _,
+            prefix: _,
+            automaton: _,
+            cost: _,
+            pool_bytes: _,
+        } = &*self.0;
+        *source == other.0.source
     }
 }

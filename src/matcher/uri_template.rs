@@ -26,24 +26,21 @@ pub(crate) fn to_regex(template: &str) -> Result<String, String> {
                 let (name, pattern) = variable.split_once('=').unwrap_or((variable, "*"));
                 check_name(name, &variables)?;
                 variables.push(name);
-                for (index, segment) in pattern.split('/').enumerate() {
-                    output.regex += if index > 0 { "/" } else { "" };
-                    if !output.segment(segment)?.is_empty() {
-                        return Err(format!("invalid segment {segment:?} in variable {name:?}"));
-                    }
-                }
+                output.variable(name, pattern)?;
                 rest
             }
             None => output.segment(rest)?,
         };
-        rest = match rest.strip_prefix('/') {
-            Some(next) => {
-                output.regex.push('/');
-                next
+        if let Some(next) = rest.strip_prefix('/') {
+            output.regex.push('/');
+            rest = next;
+        } else if !rest.is_empty() {
+            let after_suffix = output.literal(rest)?;
+            if !after_suffix.is_empty() {
+                return Err(format!("{rest:?}: only the last segment may have a suffix"));
             }
-            None if rest.is_empty() || output.literal(rest)?.is_empty() => "",
-            None => return Err(format!("{rest:?}: only the last segment may have a suffix")),
-        };
+            break;
+        }
     }
     Ok(output.regex)
 }
@@ -66,8 +63,22 @@ struct Output {
     saw_double_star: bool,
 }
 
-/// Each method translates the start of `text` and returns the rest.
 impl Output {
+    /// Translates the `pattern` of `{name=pattern}`.
+    fn variable(&mut self, name: &str, pattern: &str) -> Result<(), String> {
+        for (index, segment) in pattern.split('/').enumerate() {
+            if index > 0 {
+                self.regex.push('/');
+            }
+            let rest = self.segment(segment)?;
+            if !rest.is_empty() {
+                return Err(format!("invalid segment {segment:?} in variable {name:?}"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Translates the wildcard or literal that `text` starts with, and returns the rest.
     fn segment<'a>(&mut self, text: &'a str) -> Result<&'a str, String> {
         let Some(rest) = text.strip_prefix('*') else {
             return self.literal(text);
@@ -75,23 +86,24 @@ impl Output {
         if self.saw_double_star {
             return Err("no wildcard may follow **".into());
         }
-        let double = rest.strip_prefix('*');
-        self.saw_double_star = double.is_some();
-        self.regex += if double.is_some() {
-            ANY_SEGMENTS
-        } else {
-            ONE_SEGMENT
-        };
-        Ok(double.unwrap_or(rest))
+        if let Some(rest) = rest.strip_prefix('*') {
+            self.saw_double_star = true;
+            self.regex += ANY_SEGMENTS;
+            return Ok(rest);
+        }
+        self.regex += ONE_SEGMENT;
+        Ok(rest)
     }
 
+    /// Translates the literal that `text` starts with, and returns the rest.
     fn literal<'a>(&mut self, text: &'a str) -> Result<&'a str, String> {
         let rest =
             text.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || PUNCTUATION.contains(c));
         if rest.len() == text.len() {
             return Err(format!("expected a path segment at {text:?}"));
         }
-        self.regex += &format!(r"\Q{}\E", &text[..text.len() - rest.len()]);
+        let literal = &text[..text.len() - rest.len()];
+        self.regex += &format!(r"\Q{literal}\E");
         Ok(rest)
     }
 }

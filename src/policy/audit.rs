@@ -10,6 +10,25 @@ use crate::util::throttle::{Throttle, throttled};
 
 /// Receives the RBAC decisions that the control plane asks to have audited.
 ///
+/// ```
+/// use std::sync::atomic::{AtomicU64, Ordering};
+/// use xds_listener::{AuditEvent, AuditLogger, Validator};
+///
+/// #[derive(Default)]
+/// struct CountDenials(AtomicU64);
+///
+/// impl AuditLogger for CountDenials {
+///     fn log(&self, event: &AuditEvent<'_>) {
+///         if !event.authorized() {
+///             self.0.fetch_add(1, Ordering::Relaxed);
+///         }
+///     }
+/// }
+///
+/// let builder = Validator::builder()
+///     .audit_logger("example.CountDenials", |_config| Ok(CountDenials::default()));
+/// ```
+///
 /// Register one with [`ValidatorBuilder::audit_logger`](crate::ValidatorBuilder::audit_logger).
 pub trait AuditLogger: Send + Sync + 'static {
     /// Records a decision. It runs on the RPC's path, so it must not block. It cannot affect the
@@ -69,24 +88,29 @@ impl Audit {
         }
     }
 
-    fn identity(&self) -> (bool, bool, Vec<&String>) {
-        (
-            self.on_allow,
-            self.on_deny,
-            self.loggers.iter().map(|(source, _)| source).collect(),
-        )
+    fn logger_sources(&self) -> impl Iterator<Item = &String> {
+        self.loggers.iter().map(|(source, _)| source)
     }
 }
 
 impl PartialEq for Audit {
     fn eq(&self, other: &Self) -> bool {
-        self.identity() == other.identity()
+        let Self {
+            on_allow,
+            on_deny,
+            loggers,
+        } = self;
+        let sources = loggers.iter().map(|(source, _)| source);
+        *on_allow == other.on_allow
+            && *on_deny == other.on_deny
+            && sources.eq(other.logger_sources())
     }
 }
 
 impl fmt::Debug for Audit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.identity().fmt(f)
+        let sources: Vec<_> = self.logger_sources().collect();
+        fmt::Debug::fmt(&(self.on_allow, self.on_deny, sources), f)
     }
 }
 
@@ -95,19 +119,8 @@ pub(crate) struct StdoutLogger;
 
 impl AuditLogger for StdoutLogger {
     fn log(&self, event: &AuditEvent<'_>) {
-        const QUEUED_LINES: usize = 8192;
         static DROPPED: LazyLock<Throttle> = LazyLock::new(Throttle::default);
-        static LINES: LazyLock<SyncSender<String>> = LazyLock::new(|| {
-            let (sender, lines) = sync_channel::<String>(QUEUED_LINES);
-            let write = move || {
-                lines
-                    .iter()
-                    .for_each(|line| _ = std::io::stdout().write_all(line.as_bytes()))
-            };
-            // Without the thread every send fails, which is reported below.
-            let _ = crate::util::thread::spawn("xds-audit", write);
-            sender
-        });
+        static LINES: LazyLock<SyncSender<String>> = LazyLock::new(start_stdout_writer);
         let entry = serde_json::json!({"grpc_audit_log": {
             "timestamp": format!("{:.9}", jiff::Timestamp::now()),
             "rpc_method": event.rpc_method,
@@ -124,4 +137,17 @@ impl AuditLogger for StdoutLogger {
             );
         }
     }
+}
+
+fn start_stdout_writer() -> SyncSender<String> {
+    const QUEUED_LINES: usize = 8192;
+    let (sender, lines) = sync_channel::<String>(QUEUED_LINES);
+    let write = move || {
+        for line in lines {
+            let _ = std::io::stdout().write_all(line.as_bytes());
+        }
+    };
+    // Without the thread every send fails, which `StdoutLogger` reports.
+    let _ = crate::util::thread::spawn("xds-audit", write);
+    sender
 }

@@ -18,17 +18,29 @@ impl Bits {
     }
 }
 
-/// Only the words that are not zero, each after its position.
+/// Only the words that are not zero, in ascending order.
 #[derive(Debug, Default)]
-pub(super) struct SparseBits(Vec<(usize, u64)>);
+pub(super) struct SparseBits(Vec<Word>);
+
+/// The 64 entries from `position * 64` on.
+#[derive(Clone, Copy, Debug)]
+struct Word {
+    position: usize,
+    bits: u64,
+}
 
 impl SparseBits {
     /// `entry` must not be below any that is in the set.
     pub(super) fn push(&mut self, entry: usize) {
+        let word = Word {
+            position: entry / 64,
+            bits: 1 << (entry % 64),
+        };
         match self.0.last_mut() {
-            Some((position, word)) if *position == entry / 64 => *word |= 1 << (entry % 64),
-            None => self.0 = vec![(entry / 64, 1 << (entry % 64))],
-            Some(_) => self.0.push((entry / 64, 1 << (entry % 64))),
+            Some(last) if last.position == word.position => last.bits |= word.bits,
+            Some(_) => self.0.push(word),
+            // A first `push` would reserve room for several words.
+            None => self.0 = vec![word],
         }
     }
 
@@ -39,17 +51,20 @@ impl SparseBits {
         among: Option<&Bits>,
         mut test: impl FnMut(usize) -> bool,
     ) -> Option<usize> {
-        for &(position, word) in &self.0 {
-            let mut word = among.map_or(word, |among| word & among.0[position]);
-            while word != 0 {
-                let entry = position * 64 + word.trailing_zeros() as usize;
+        for &Word { position, mut bits } in &self.0 {
+            if let Some(among) = among {
+                bits &= among.0[position];
+            }
+            while bits != 0 {
+                let entry = position * 64 + bits.trailing_zeros() as usize;
                 if entry >= end {
                     return None;
                 }
                 if test(entry) {
                     return Some(entry);
                 }
-                word &= word - 1;
+                // Clears the lowest bit that is set.
+                bits &= bits - 1;
             }
         }
         None

@@ -23,7 +23,18 @@ pub(super) enum Need<'a> {
     Any(Vec<Self>),
 }
 
-type Key<'a> = (Probe<&'a HeaderKey>, &'a str);
+/// A text, and where a request must have it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Key<'a> {
+    probe: Probe<&'a HeaderKey>,
+    text: &'a str,
+}
+
+/// Keys of which a request needs one, and what it costs to list an entry under them all.
+struct KeyChoice<'a> {
+    cost: usize,
+    keys: Vec<Key<'a>>,
+}
 
 /// Where in a request a text is looked for, and how.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -52,22 +63,23 @@ impl<'a> Need<'a> {
                 place,
                 ref text,
                 ignore_case,
-            } if place != Place::Anywhere => Self::Text((
-                Probe {
+            } if place != Place::Anywhere => {
+                let probe = Probe {
                     field,
                     place,
                     ignore_case,
-                },
-                text,
-            )),
-            StringMatcher::Regex(ref regex) if !regex.prefix().is_empty() => Self::Text((
-                Probe {
+                };
+                Self::Text(Key { probe, text })
+            }
+            StringMatcher::Regex(ref regex) if !regex.prefix().is_empty() => {
+                let probe = Probe {
                     field,
                     place: Place::Start,
                     ignore_case: false,
-                },
-                regex.prefix(),
-            )),
+                };
+                let text = regex.prefix();
+                Self::Text(Key { probe, text })
+            }
             _ => Self::Nothing,
         }
     }
@@ -77,27 +89,39 @@ impl<'a> Need<'a> {
             Self::Nothing => {}
             Self::Text(key) => visit(*key),
             Self::All(needs) | Self::Any(needs) => {
-                needs.iter().for_each(|need| need.for_each_key(visit))
+                for need in needs {
+                    need.for_each_key(visit);
+                }
             }
         }
     }
 
-    /// The cheapest keys of which a request needs one, and their cost. `None` if any request may do.
-    fn cheapest(&self, cost: &impl Fn(&Key<'a>) -> Option<usize>) -> Option<(usize, Vec<Key<'a>>)> {
+    /// The cheapest keys of which a request needs one. `None` if any request may do.
+    fn cheapest(&self, costs: &KeyCosts<'a>) -> Option<KeyChoice<'a>> {
         match self {
             Self::Nothing => None,
-            Self::Text(key) => Some((cost(key)?, vec![*key])),
+            Self::Text(key) => Some(KeyChoice {
+                cost: costs.of(key)?,
+                keys: vec![*key],
+            }),
+            // A request that matches meets every need, so the keys of any one will find it.
             Self::All(needs) => needs
                 .iter()
-                .filter_map(|need| need.cheapest(cost))
-                .min_by_key(|choice| choice.0),
-            Self::Any(needs) => needs
-                .iter()
-                .try_fold((0, Vec::new()), |(total, mut all), need| {
-                    let (cost, keys) = need.cheapest(cost)?;
-                    all.extend(keys);
-                    Some((total + cost, all))
-                }),
+                .filter_map(|need| need.cheapest(costs))
+                .min_by_key(|choice| choice.cost),
+            // It may meet only one, so each must have keys.
+            Self::Any(needs) => {
+                let mut all = KeyChoice {
+                    cost: 0,
+                    keys: Vec::new(),
+                };
+                for need in needs {
+                    let choice = need.cheapest(costs)?;
+                    all.cost += choice.cost;
+                    all.keys.extend(choice.keys);
+                }
+                Some(all)
+            }
         }
     }
 }
@@ -112,12 +136,18 @@ pub(super) enum Index {
 
 #[derive(Debug, Default)]
 pub(super) struct Lists {
-    /// Each with the lengths of its texts, in ascending order.
-    probes: Vec<(Probe<HeaderKey>, Vec<usize>)>,
+    probes: Vec<ProbeLengths>,
     /// By the hash of a probe's number and a text.
     keyed: HashMap<u64, SparseBits>,
     hasher: RandomState,
     unkeyed: SparseBits,
+}
+
+/// A probe, and the lengths of its texts in ascending order.
+#[derive(Debug)]
+struct ProbeLengths {
+    probe: Probe<HeaderKey>,
+    lengths: Vec<usize>,
 }
 
 impl Index {
@@ -126,15 +156,18 @@ impl Index {
             return Self::Few(entries.len());
         }
         let needs: Vec<_> = entries.collect();
-        let cost = costs(&needs);
+        let costs = KeyCosts::new(&needs);
         let mut lists = Lists::default();
         for (entry, need) in needs.iter().enumerate() {
-            match need.cheapest(&cost) {
-                Some((_, keys)) => keys.into_iter().for_each(|key| lists.insert(key, entry)),
-                None => lists.unkeyed.push(entry),
+            let Some(choice) = need.cheapest(&costs) else {
+                lists.unkeyed.push(entry);
+                continue;
+            };
+            for key in choice.keys {
+                lists.insert(key, entry);
             }
         }
-        for (_, lengths) in &mut lists.probes {
+        for ProbeLengths { lengths, .. } in &mut lists.probes {
             lengths.sort_unstable();
             lengths.dedup();
             lengths.shrink_to_fit();
@@ -156,79 +189,93 @@ impl Index {
             }
             Self::Many(lists) => lists,
         };
-        let mut best = None;
+        let mut best: Option<usize> = None;
         lists.for_each_candidate_list(request, |list| {
-            best = list
-                .first(best.unwrap_or(usize::MAX), among, &mut test)
-                .or(best)
+            // Only an entry below the best so far can replace it.
+            let end = best.unwrap_or(usize::MAX);
+            if let Some(entry) = list.first(end, among, &mut test) {
+                best = Some(entry);
+            }
         });
         best
     }
 }
 
-/// A key costs as many tests as there are entries that share it. One that is not probed has no cost.
-fn costs<'a>(needs: &[Need<'a>]) -> impl Fn(&Key<'a>) -> Option<usize> + use<'a> {
-    let (mut sharers, mut uses) = (
-        HashMap::<Key<'a>, usize>::default(),
-        HashMap::<_, usize>::default(),
-    );
-    for need in needs {
-        need.for_each_key(&mut |key| {
-            *sharers.entry(key).or_default() += 1;
-            *uses.entry(key.0).or_default() += 1;
-        });
+/// A key costs as many tests as there are entries that share it.
+struct KeyCosts<'a> {
+    sharers: HashMap<Key<'a>, usize>,
+    /// The probes on headers that are made, each with the number of its uses.
+    header_probes: Vec<(Probe<&'a HeaderKey>, usize)>,
+}
+
+impl<'a> KeyCosts<'a> {
+    fn new(needs: &[Need<'a>]) -> Self {
+        let mut sharers = HashMap::<Key<'a>, usize>::default();
+        let mut uses = HashMap::<Probe<&'a HeaderKey>, usize>::default();
+        for need in needs {
+            need.for_each_key(&mut |key| {
+                *sharers.entry(key).or_default() += 1;
+                *uses.entry(key.probe).or_default() += 1;
+            });
+        }
+        let mut header_probes: Vec<_> = uses
+            .into_iter()
+            .filter(|(probe, _)| !is_path(probe.field))
+            .collect();
+        header_probes.sort_unstable_by_key(|(_, uses)| Reverse(*uses));
+        header_probes.truncate(MAX_HEADER_PROBES);
+        Self {
+            sharers,
+            header_probes,
+        }
     }
-    let mut probed: Vec<_> = uses
-        .into_iter()
-        .filter(|(probe, _)| !matches!(probe.field, HeaderKey::Path | HeaderKey::Target))
-        .collect();
-    probed.sort_unstable_by_key(|(_, uses)| Reverse(*uses));
-    probed.truncate(MAX_HEADER_PROBES);
-    move |key| match key.0.field {
-        HeaderKey::Path | HeaderKey::Target => sharers.get(key).copied(),
+
+    /// `None` for a key that is not probed.
+    fn of(&self, key: &Key<'a>) -> Option<usize> {
+        let sharers = *self.sharers.get(key)?;
+        if is_path(key.probe.field) {
+            return Some(sharers);
+        }
+        let is_probed = self
+            .header_probes
+            .iter()
+            .any(|(probe, _)| *probe == key.probe);
         // A header has to be found first, so it must do clearly better than the path.
-        _ => sharers
-            .get(key)
-            .map(|count| count + FEW)
-            .filter(|_| probed.iter().any(|(probe, _)| *probe == key.0)),
+        is_probed.then_some(sharers + FEW)
     }
 }
 
+fn is_path(field: &HeaderKey) -> bool {
+    matches!(field, HeaderKey::Path | HeaderKey::Target)
+}
+
 impl Lists {
-    fn insert(
-        &mut self,
-        (
-            Probe {
-                field,
-                place,
-                ignore_case,
-            },
-            text,
-        ): Key<'_>,
-        entry: usize,
-    ) {
+    fn insert(&mut self, key: Key<'_>, entry: usize) {
+        let number = self.find_or_add_probe(key.probe);
+        self.probes[number].lengths.push(key.text.len());
+        let hash = self.hash(number, key.text.as_bytes());
+        self.keyed.entry(hash).or_default().push(entry);
+    }
+
+    /// Returns the probe's number.
+    fn find_or_add_probe(&mut self, probe: Probe<&HeaderKey>) -> usize {
         let probe = Probe {
-            field: field.clone(),
-            place,
-            ignore_case,
+            field: HeaderKey::clone(probe.field),
+            place: probe.place,
+            ignore_case: probe.ignore_case,
         };
-        let number = self
-            .probes
-            .iter()
-            .position(|(known, _)| *known == probe)
-            .unwrap_or_else(|| {
-                self.probes.push((probe, Vec::new()));
-                self.probes.len() - 1
-            });
-        self.probes[number].1.push(text.len());
-        self.keyed
-            .entry(self.hash(number, text.as_bytes()))
-            .or_default()
-            .push(entry);
+        if let Some(number) = self.probes.iter().position(|known| known.probe == probe) {
+            return number;
+        }
+        self.probes.push(ProbeLengths {
+            probe,
+            lengths: Vec::new(),
+        });
+        self.probes.len() - 1
     }
 
     fn for_each_candidate_list(&self, request: &Request<'_>, mut visit: impl FnMut(&SparseBits)) {
-        for (number, (probe, lengths)) in self.probes.iter().enumerate() {
+        for (number, ProbeLengths { probe, lengths }) in self.probes.iter().enumerate() {
             // A matcher may treat a missing header as empty.
             let value = request.header(&probe.field).unwrap_or_default();
             let shortest = if probe.place == Place::Whole {
@@ -236,16 +283,19 @@ impl Lists {
             } else {
                 0
             };
-            let lengths = &lengths[lengths.partition_point(|&length| length < shortest)..];
-            for &length in lengths.iter().take_while(|&&length| length <= value.len()) {
+            let too_short = lengths.partition_point(|&length| length < shortest);
+            for &length in &lengths[too_short..] {
+                if length > value.len() {
+                    break;
+                }
                 let part = if probe.place == Place::End {
                     &value[value.len() - length..]
                 } else {
                     &value[..length]
                 };
-                self.keyed
-                    .get(&self.hash(number, part))
-                    .inspect(|list| visit(list));
+                if let Some(list) = self.keyed.get(&self.hash(number, part)) {
+                    visit(list);
+                }
             }
         }
         visit(&self.unkeyed);
@@ -254,9 +304,10 @@ impl Lists {
     fn hash(&self, probe: usize, text: &[u8]) -> u64 {
         let mut hasher = self.hasher.build_hasher();
         hasher.write_usize(probe);
-        if self.probes[probe].0.ignore_case {
-            text.iter()
-                .for_each(|byte| hasher.write_u8(byte.to_ascii_lowercase()));
+        if self.probes[probe].probe.ignore_case {
+            for byte in text {
+                hasher.write_u8(byte.to_ascii_lowercase());
+            }
         } else {
             hasher.write(text);
         }
@@ -270,6 +321,7 @@ pub(super) struct Derived<T>(pub(super) T);
 
 impl<T> PartialEq for Derived<T> {
     fn eq(&self, _: &Self) -> bool {
+        let Self(_) = self;
         true
     }
 }

@@ -86,6 +86,7 @@ impl<'a> Request<'a> {
         }
     }
 
+    /// A41: the values of a repeated header are matched as one, with commas between them.
     fn joined(&self, name: &HeaderName) -> Option<Cow<'a, [u8]>> {
         let mut values = self.parts.headers.get_all(name).into_iter();
         let mut joined = Cow::from(values.next()?.as_bytes());
@@ -97,12 +98,11 @@ impl<'a> Request<'a> {
     }
 }
 
+/// Respells each of the comma-separated `values`. One that is not base64 stays as it is.
 fn canonical_base64(values: &[u8]) -> Vec<u8> {
-    let (mut canonical, mut decoded, mut encoded) = (
-        Vec::with_capacity(values.len() + 1),
-        Vec::new(),
-        String::new(),
-    );
+    let mut canonical = Vec::with_capacity(values.len() + 1);
+    let mut decoded = Vec::new();
+    let mut encoded = String::new();
     for value in values.split(|b| *b == b',') {
         decoded.clear();
         encoded.clear();
@@ -139,6 +139,7 @@ impl HeaderKey {
             ":method" => Self::Method,
             ":path" => Self::Target,
             ":scheme" => Self::Scheme,
+            // A41: this hop-by-hop header is treated as not present.
             "te" => Self::Absent,
             _ => match HeaderName::from_lowercase(name.as_bytes()) {
                 Ok(header) if name.ends_with("-bin") => Self::Binary(header),
@@ -160,7 +161,10 @@ pub(crate) struct HeaderMatcher {
 impl HeaderMatcher {
     pub(crate) fn matches(&self, request: &Request<'_>) -> bool {
         let value = request.header(&self.key);
-        let value = value.as_deref().or(self.missing_is_empty.then_some(&[]));
+        let value: Option<&[u8]> = match value.as_deref() {
+            None if self.missing_is_empty => Some(&[]),
+            found => found,
+        };
         self.value.matches(value, self.invert)
     }
 }

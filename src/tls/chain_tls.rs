@@ -71,13 +71,14 @@ struct Built {
 
 impl Built {
     fn is_from(&self, identity: &Identity, roots: Option<&Roots>) -> bool {
-        // A chain has roots always or never.
-        self.identity == *identity
-            && self
-                .roots
-                .iter()
-                .zip(roots)
-                .all(|(old, new)| old.is_clone_of(new))
+        if self.identity != *identity {
+            return false;
+        }
+        match (&self.roots, roots) {
+            (Some(old), Some(new)) => old.is_clone_of(new),
+            // A chain has roots always or never.
+            _ => true,
+        }
     }
 }
 
@@ -112,21 +113,19 @@ impl ChainTls {
     }
 
     fn watches(&self) -> &Watches {
-        self.watches.get_or_init(|| Watches {
-            identity: self.identity.provider.identity(&self.identity.certificate),
-            roots: self
+        self.watches.get_or_init(|| {
+            let identity = self.identity.provider.identity(&self.identity.certificate);
+            let roots = self
                 .roots
                 .as_ref()
-                .map(|source| Arc::new(source.provider.roots(&source.certificate))),
+                .map(|source| Arc::new(source.provider.roots(&source.certificate)));
+            Watches { identity, roots }
         })
     }
 
     pub(crate) fn expiry(&self) -> Option<SystemTime> {
-        self.watches()
-            .identity
-            .state()
-            .resource()
-            .map(Identity::expiry)
+        let state = self.watches().identity.state();
+        state.resource().map(Identity::expiry)
     }
 
     /// Why no handshake could succeed at `now`, if none could.
@@ -166,9 +165,8 @@ impl ChainTls {
             None => None,
         };
         let mut built = self.built.lock();
-        if let Some(built) = built
-            .as_ref()
-            .filter(|built| built.is_from(&identity, roots.as_ref()))
+        if let Some(built) = built.as_ref()
+            && built.is_from(&identity, roots.as_ref())
         {
             return Ok(built.server.clone());
         }

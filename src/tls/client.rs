@@ -18,9 +18,10 @@ pub(crate) async fn client_config(
 ) -> Result<ClientConfig, Error> {
     let roots = match files.filter(|watcher| watcher.files().roots.is_some()) {
         Some(watcher) => newest(&watcher.roots("")).await?,
-        None => tokio::task::spawn_blocking(Roots::of_system)
-            .await
-            .map_err(error)??,
+        None => {
+            let loading = tokio::task::spawn_blocking(Roots::of_system);
+            loading.await.map_err(error)??
+        }
     };
     let verifier = ServerVerifier {
         roots,
@@ -33,9 +34,8 @@ pub(crate) async fn client_config(
         .with_custom_certificate_verifier(Arc::new(verifier));
     let mut config = match files.filter(|watcher| watcher.files().identity.is_some()) {
         Some(watcher) => {
-            let key = newest(&watcher.identity(""))
-                .await?
-                .certified_key(&crypto)?;
+            let identity = newest(&watcher.identity("")).await?;
+            let key = identity.certified_key(&crypto)?;
             builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(key)))
         }
         None => builder.with_no_client_auth(),

@@ -8,6 +8,13 @@ use super::{ALPN_H2, ChainTls, ServerTls};
 
 /// Who decides how a connection is secured: the control plane, or the application.
 ///
+/// ```
+/// use xds_listener::{Credentials, XdsServer};
+///
+/// // TLS where the control plane asks for it, and plaintext elsewhere.
+/// let server = XdsServer::builder(Credentials::xds_or_plaintext());
+/// ```
+///
 /// There is no default. A fallback is used only for a chain that has no TLS settings. An error,
 /// such as a missing certificate, closes the connection and never leads to the fallback.
 #[derive(Clone, Debug)]
@@ -16,6 +23,7 @@ pub struct Credentials {
     own: Own,
 }
 
+/// What to do with a chain that has TLS settings.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum OnTlsChain {
     Follow,
@@ -23,6 +31,7 @@ enum OnTlsChain {
     Refuse,
 }
 
+/// What the application supplies, for when a chain's TLS settings are absent or ignored.
 #[derive(Clone, Debug)]
 enum Own {
     Nothing,

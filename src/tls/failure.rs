@@ -52,10 +52,8 @@ pub(super) fn from_webpki(cause: webpki::Error) -> rustls::Error {
 
 /// Rewords the error of a handshake, where rustls's own words would not help.
 pub(crate) fn explained(failure: io::Error) -> io::Error {
-    let Some(cause) = failure
-        .get_ref()
-        .and_then(|cause| cause.downcast_ref::<rustls::Error>())
-    else {
+    let inner = failure.get_ref();
+    let Some(cause) = inner.and_then(|cause| cause.downcast_ref::<rustls::Error>()) else {
         return failure;
     };
     let text = match cause {

@@ -74,9 +74,9 @@ impl FileWatcher {
         self.running.get_or_init(|| {
             let (running, stopped) = mpsc::channel();
             let reader = self.reader.clone();
-            if let Err(cause) =
-                crate::util::thread::spawn("xds-certificates", move || reader.run(&stopped))
-            {
+            let started =
+                crate::util::thread::spawn("xds-certificates", move || reader.run(&stopped));
+            if let Err(cause) = started {
                 let failure = error(format_args!("its thread did not start: {cause}"));
                 self.reader.identity.fail(failure.clone());
                 self.reader.roots.fail(failure);
@@ -100,20 +100,18 @@ impl CertificateProvider for FileWatcher {
 
 impl Reader {
     fn run(&self, stopped: &mpsc::Receiver<()>) {
-        let (mut identity_problem, mut roots_problem) = (None, None);
-        let (mut last_identity, mut last_roots) = (None, None);
+        let mut identity_problem = None;
+        let mut roots_problem = None;
+        let mut last_identity = None;
+        let mut last_roots = None;
         loop {
             if let Some((chain, key)) = &self.files.identity {
-                report(
-                    &mut identity_problem,
-                    self.refresh_identity(chain, key, &mut last_identity),
-                );
+                let outcome = self.refresh_identity(chain, key, &mut last_identity);
+                report(&mut identity_problem, outcome);
             }
             if let Some(roots) = &self.files.roots {
-                report(
-                    &mut roots_problem,
-                    self.refresh_roots(roots, &mut last_roots),
-                );
+                let outcome = self.refresh_roots(roots, &mut last_roots);
+                report(&mut roots_problem, outcome);
             }
             let mut pause = self.files.refresh_interval;
             if identity_problem.is_some() || roots_problem.is_some() {
@@ -138,9 +136,11 @@ impl Reader {
         let identity = Identity::from_pem(&read(chain)?, &read(key)?).map_err(about_both)?;
         let expiry = identity.expiry();
         if last.as_ref() != Some(&identity) {
+            // Halfway through a rotation, the key may not be the certificate's.
             identity.certified_key(&self.crypto).map_err(about_both)?;
             tracing::info!(path = ?chain, "loaded a certificate");
-            self.identity.send(last.insert(identity).clone());
+            *last = Some(identity.clone());
+            self.identity.send(identity);
         }
         match jiff::Timestamp::try_from(expiry) {
             Ok(date) if expiry < SystemTime::now() => Err(error(format_args!(
@@ -152,20 +152,19 @@ impl Reader {
     }
 
     fn refresh_roots(&self, path: &Path, last: &mut Option<String>) -> Result<(), Error> {
-        let read = if self.files.roots_are_spiffe {
-            file::read_text
+        let text = if self.files.roots_are_spiffe {
+            file::read_text(path, self.file_size)?
         } else {
-            file::read_pem
+            file::read_pem(path, self.file_size)?
         };
-        let text = read(path, self.file_size)?;
         if last.as_ref() != Some(&text) {
-            let parse = if self.files.roots_are_spiffe {
-                Roots::from_spiffe_bundle_map
+            let parsed = if self.files.roots_are_spiffe {
+                Roots::from_spiffe_bundle_map(&text)
             } else {
-                Roots::from_pem
+                Roots::from_pem(&text)
             };
-            self.roots
-                .send(parse(&text).map_err(|e| e.about(path.display()))?);
+            let roots = parsed.map_err(|e| e.about(path.display()))?;
+            self.roots.send(roots);
             tracing::info!(?path, "loaded trusted roots");
             *last = Some(text);
         }
@@ -176,7 +175,9 @@ impl Reader {
 /// Logs a problem once, however long it lasts.
 fn report(known: &mut Option<Error>, outcome: Result<(), Error>) {
     let problem = outcome.err();
-    if let Some(error) = problem.as_ref().filter(|_| problem != *known) {
+    if let Some(error) = &problem
+        && problem != *known
+    {
         tracing::warn!(%error, "a certificate file needs attention; the last that could be read is in use");
     }
     *known = problem;

@@ -55,9 +55,8 @@ impl Identity {
             .map_err(error)?;
         // rustls's own comparison cannot read a version 1 certificate.
         let leaf = principal::parse(&self.0.chain[0])?;
-        if key
-            .public_key()
-            .is_some_and(|public| public.as_ref() != leaf.public_key().raw)
+        if let Some(public) = key.public_key()
+            && public.as_ref() != leaf.public_key().raw
         {
             return Err(error("the private key does not belong to the certificate"));
         }
@@ -87,9 +86,8 @@ enum Trust {
 impl Roots {
     /// Reads one or more certificates.
     pub fn from_pem(roots: &str) -> Result<Self, Error> {
-        Ok(Self(Arc::new(Trust::Everyone(root_store(
-            pem::certificates(roots)?,
-        )?))))
+        let store = root_store(pem::certificates(roots)?)?;
+        Ok(Self(Arc::new(Trust::Everyone(store))))
     }
 
     /// Reads a SPIFFE bundle map (gRFC A87). A peer must then have a SPIFFE ID, and only the roots
@@ -150,9 +148,8 @@ impl Roots {
         peer: &Presented<'_>,
         algorithms: &WebPkiSupportedAlgorithms,
     ) -> Result<(), rustls::Error> {
-        self.store_for(peer.leaf)
-            .map_err(distrusted)?
-            .verify(peer, algorithms)
+        let store = self.store_for(peer.leaf).map_err(distrusted)?;
+        store.verify(peer, algorithms)
     }
 
     fn store_for(&self, leaf: &CertificateDer<'_>) -> Result<&RootStore, Error> {
@@ -161,9 +158,11 @@ impl Roots {
             Trust::Domains(domains) => domains,
         };
         let names = principal::Names::of(leaf)?;
-        let domain = names.spiffe_id().and_then(spiffe::trust_domain);
-        let domain =
-            domain.ok_or_else(|| error("the certificate has no single, well-formed SPIFFE ID"))?;
+        let Some(domain) = names.spiffe_id().and_then(spiffe::trust_domain) else {
+            return Err(error(
+                "the certificate has no single, well-formed SPIFFE ID",
+            ));
+        };
         domains.get(domain).ok_or_else(|| {
             error(format_args!(
                 "the bundle map has no roots for trust domain {domain}"

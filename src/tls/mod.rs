@@ -31,6 +31,23 @@ use crate::watch::Watch;
 
 /// A source of certificates that a Listener can name, beside the built-in `file_watcher`.
 ///
+/// ```
+/// use xds_listener::{CertificateProvider, Identity, Validator, Watch, WatchSender};
+///
+/// struct InMemory(WatchSender<Identity>);
+///
+/// impl CertificateProvider for InMemory {
+///     fn identity(&self, _certificate_name: &str) -> Watch<Identity> {
+///         self.0.subscribe()
+///     }
+/// }
+///
+/// // Keep `identities`, and `send` each new certificate through it.
+/// let identities = WatchSender::new();
+/// let provider = InMemory(identities.clone());
+/// let builder = Validator::builder().certificate_provider("in_memory", provider);
+/// ```
+///
 /// Register one with [`ValidatorBuilder::certificate_provider`](crate::ValidatorBuilder::certificate_provider).
 /// Each handshake uses the newest material. It waits while a watch is pending, and fails while a
 /// watch has failed. A provider may supply only one of the two kinds.
@@ -58,7 +75,8 @@ pub(crate) fn default_crypto() -> Result<Arc<CryptoProvider>, Error> {
     let built_in = Some(Arc::new(rustls::crypto::ring::default_provider()));
     #[cfg(not(any(feature = "aws-lc", feature = "ring")))]
     let built_in = None;
-    CryptoProvider::get_default().cloned().or(built_in).ok_or_else(|| {
+    let installed = CryptoProvider::get_default().cloned();
+    installed.or(built_in).ok_or_else(|| {
         error("TLS needs the `aws-lc` or `ring` feature of xds-listener, or ValidatorBuilder::crypto_provider")
     })
 }
@@ -69,8 +87,8 @@ fn error(message: impl std::fmt::Display) -> Error {
 
 /// The newest material of a watch, once it has any.
 async fn newest<T: Clone>(watch: &Watch<T>) -> Result<T, Error> {
-    watch
-        .settled()
-        .await
-        .unwrap_or_else(|| Err(error("it stopped before it supplied anything")))
+    match watch.settled().await {
+        Some(outcome) => outcome,
+        None => Err(error("it stopped before it supplied anything")),
+    }
 }

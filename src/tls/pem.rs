@@ -22,17 +22,16 @@ pub(super) fn certificates(text: &str) -> Result<Vec<CertificateDer<'static>>, E
         }
     }
     let advice = "only CERTIFICATE sections count; `openssl x509` converts a TRUSTED CERTIFICATE";
-    match (certificates.is_empty(), unread.first()) {
-        (true, None) => return Err(error("found no certificate in PEM form")),
-        (true, Some(tag)) => {
-            return Err(error(format_args!(
+    if certificates.is_empty() {
+        return Err(match unread.first() {
+            None => error("found no certificate in PEM form"),
+            Some(tag) => error(format_args!(
                 "found no certificate in PEM form, but {tag}: {advice}"
-            )));
-        }
-        (false, Some(tag)) => {
-            tracing::warn!(first = %tag, count = unread.len(), advice, "skipped a PEM section")
-        }
-        (false, None) => {}
+            )),
+        });
+    }
+    if let Some(tag) = unread.first() {
+        tracing::warn!(first = %tag, count = unread.len(), advice, "skipped a PEM section");
     }
     Ok(certificates)
 }

@@ -32,11 +32,10 @@ impl Names {
             uris: Vec::new(),
             dns_names: Vec::new(),
         };
-        let alternatives = certificate.subject_alternative_name().map_err(unreadable)?;
-        for name in alternatives
-            .iter()
-            .flat_map(|extension| &extension.value.general_names)
-        {
+        let Some(alternatives) = certificate.subject_alternative_name().map_err(unreadable)? else {
+            return Ok(names);
+        };
+        for name in &alternatives.value.general_names {
             match *name {
                 GeneralName::URI(uri) => names.uris.push(uri.to_owned()),
                 GeneralName::DNSName(name) => names.dns_names.push(name.to_owned()),
@@ -73,10 +72,13 @@ pub(crate) fn principal_of(
         uris,
         dns_names,
     } = found;
-    let names = match (&uris[..], &dns_names[..]) {
-        ([], []) => vec![subject.clone()],
-        ([], _) => dns_names.clone(),
-        _ => uris.clone(),
+    // A41: a principal is matched by its URIs, failing those its DNS names, failing those its subject.
+    let names = if !uris.is_empty() {
+        uris.clone()
+    } else if !dns_names.is_empty() {
+        dns_names.clone()
+    } else {
+        vec![subject.clone()]
     };
     let sha256 = sha256(server.config.crypto_provider(), leaf);
     let certificate = ClientCertificate {
@@ -101,9 +103,10 @@ fn sha256(crypto: &CryptoProvider, bytes: &[u8]) -> Vec<u8> {
         SupportedCipherSuite::Tls12(suite) => suite.common.hash_provider,
         SupportedCipherSuite::Tls13(suite) => suite.common.hash_provider,
     });
-    let hash = hashes.find(|hash| hash.algorithm() == HashAlgorithm::SHA256);
-    hash.map(|hash| hash.hash(bytes).as_ref().to_vec())
-        .unwrap_or_default()
+    match hashes.find(|hash| hash.algorithm() == HashAlgorithm::SHA256) {
+        Some(hash) => hash.hash(bytes).as_ref().to_vec(),
+        None => Vec::new(),
+    }
 }
 
 pub(super) fn expiry_of(der: &[u8]) -> Result<SystemTime, Error> {

@@ -17,10 +17,10 @@ const URI_TAG: u8 = 0x86;
 /// webpki refuses every URI under a constraint on URIs, and so every SPIFFE ID. Those constraints
 /// are left out here, and [`check_uris`] applies them. The others stay with webpki.
 pub(super) fn anchor(root: &CertificateDer<'_>) -> Result<TrustAnchor<'static>, Error> {
+    // Verification reads the root with this parser too, so one that it cannot read is refused now.
     principal::parse(root)?;
-    let mut anchor = webpki::anchor_from_trusted_cert(root)
-        .map_err(error)?
-        .to_owned();
+    let borrowed = webpki::anchor_from_trusted_cert(root).map_err(error)?;
+    let mut anchor = borrowed.to_owned();
     if let Some(constraints) = &anchor.name_constraints {
         let kept =
             without_uris(constraints).ok_or_else(|| error("its name constraints are malformed"))?;
@@ -35,18 +35,21 @@ fn without_uris(mut constraints: &[u8]) -> Option<Vec<u8>> {
     while !constraints.is_empty() {
         let (rest, list) = Any::from_der(constraints).ok()?;
         let subtrees = other_subtrees(list.data)?;
-        kept.extend(Any::new(list.header, &subtrees).to_der_vec().ok()?);
+        let encoded = Any::new(list.header, &subtrees).to_der_vec().ok()?;
+        kept.extend(encoded);
         constraints = rest;
     }
     Some(kept)
 }
 
+/// The encodings of the subtrees that do not constrain URIs.
 fn other_subtrees(mut subtrees: &[u8]) -> Option<Vec<u8>> {
     let mut kept = Vec::new();
     while !subtrees.is_empty() {
         let (rest, subtree) = Any::from_der(subtrees).ok()?;
         if subtree.data.first() != Some(&URI_TAG) {
-            kept.extend_from_slice(&subtrees[..subtrees.len() - rest.len()]);
+            let encoded = &subtrees[..subtrees.len() - rest.len()];
+            kept.extend_from_slice(encoded);
         }
         subtrees = rest;
     }
@@ -64,12 +67,7 @@ pub(super) fn check_uris(root: &X509Certificate<'_>, signed: &[u8]) -> Result<()
         return Ok(());
     }
     for uri in Names::of(signed)?.uris {
-        let is_allowed = host_of(&uri).is_some_and(|host| {
-            let is_permitted =
-                permitted.is_empty() || permitted.iter().any(|domain| permits(domain, &host));
-            is_permitted && !excluded.iter().any(|domain| excludes(domain, &host))
-        });
-        if !is_allowed {
+        if !is_allowed(&uri, &permitted, &excluded) {
             return Err(error(format_args!(
                 "its name constraints do not allow {uri:?}"
             )));
@@ -88,6 +86,16 @@ fn domains(subtrees: Option<&[GeneralSubtree<'_>]>) -> Result<Vec<String>, Error
         }
     }
     Ok(domains)
+}
+
+fn is_allowed(uri: &str, permitted: &[String], excluded: &[String]) -> bool {
+    // RFC 5280, section 4.2.1.10: under a constraint, a URI with no domain name is refused.
+    let Some(host) = host_of(uri) else {
+        return false;
+    };
+    let is_permitted =
+        permitted.is_empty() || permitted.iter().any(|domain| permits(domain, &host));
+    is_permitted && !excluded.iter().any(|domain| excludes(domain, &host))
 }
 
 /// `None` unless it is a plain domain name, which a constraint can be compared with.

@@ -16,8 +16,9 @@ pub(super) fn trust_domain(id: &str) -> Option<&str> {
     let (domain, path) = id.strip_prefix("spiffe://")?.split_once('/')?;
     let is_segment =
         |segment: &str| !matches!(segment, "" | "." | "..") && segment.bytes().all(is_name_byte);
-    (id.len() <= MAX_ID_BYTES && is_domain(domain) && path.split('/').all(is_segment))
-        .then_some(domain)
+    let is_well_formed =
+        id.len() <= MAX_ID_BYTES && is_domain(domain) && path.split('/').all(is_segment);
+    is_well_formed.then_some(domain)
 }
 
 fn is_domain(name: &str) -> bool {
@@ -39,6 +40,7 @@ struct BundleMap {
 #[derive(Deserialize)]
 struct Bundle {
     keys: Vec<Key>,
+    /// Never read. It is declared so that a value of the wrong type is refused.
     #[serde(rename = "spiffe_sequence")]
     _sequence: Option<u64>,
 }
@@ -63,16 +65,16 @@ pub(super) fn parse_bundle_map(
                 "trust_domains: {domain:?} is not a trust domain name"
             ));
         }
-        // A bundle may also hold keys for JWTs, which are no roots.
-        let keys = bundle
-            .keys
-            .iter()
-            .enumerate()
-            .filter(|(_, key)| key.r#use == "x509-svid");
-        let roots = keys.map(|(at, key)| {
-            root(key).map_err(|e| format!("trust_domains.{domain}.keys[{at}]: {e}"))
-        });
-        let roots = roots.collect::<Result<_, _>>()?;
+        let mut roots = Vec::new();
+        for (at, key) in bundle.keys.iter().enumerate() {
+            // A bundle may also hold keys for JWTs, which are no roots.
+            if key.r#use != "x509-svid" {
+                continue;
+            }
+            let certificate =
+                root(key).map_err(|e| format!("trust_domains.{domain}.keys[{at}]: {e}"))?;
+            roots.push(certificate);
+        }
         domains.insert(domain, roots);
     }
     Ok(domains)

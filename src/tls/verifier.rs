@@ -107,7 +107,8 @@ impl ServerCertVerifier for ServerVerifier {
             now,
         };
         self.roots.verify(&peer, &self.algorithms)?;
-        rustls::client::verify_server_name(&ParsedCertificate::try_from(leaf)?, name)?;
+        let parsed = ParsedCertificate::try_from(leaf)?;
+        rustls::client::verify_server_name(&parsed, name)?;
         Ok(ServerCertVerified::assertion())
     }
 

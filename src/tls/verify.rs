@@ -64,15 +64,24 @@ impl RootStore {
         if self.certificates.contains(peer.leaf) {
             return check_trusted(&leaf, peer).map_err(about_leaf);
         }
+        self.find_path(peer, algorithms)
+    }
 
+    fn find_path(
+        &self,
+        peer: &Presented<'_>,
+        algorithms: &WebPkiSupportedAlgorithms,
+    ) -> Result<(), rustls::Error> {
         // The callback can return only webpki's own errors, which would lose the cause.
         let objection = Cell::new(None);
-        let callback = |path: &VerifiedPath<'_>| {
-            self.check_path(path, peer).map_err(|cause| {
+        let callback = |path: &VerifiedPath<'_>| match self.check_path(path, peer) {
+            Ok(()) => Ok(()),
+            Err(cause) => {
                 objection.set(Some(cause));
-                webpki::Error::UnknownIssuer
-            })
+                Err(webpki::Error::UnknownIssuer)
+            }
         };
+        let revocation = None;
         let end = EndEntityCert::try_from(peer.leaf).map_err(from_webpki)?;
         let path = end.verify_for_usage(
             algorithms.all,
@@ -80,14 +89,15 @@ impl RootStore {
             peer.intermediates,
             peer.now,
             CheckedElsewhere,
-            None,
+            revocation,
             Some(&callback),
         );
-        match path {
-            Ok(_) => Ok(()),
-            Err(cause) => Err(objection
-                .take()
-                .map_or_else(|| from_webpki(cause), distrusted)),
+        let Err(cause) = path else {
+            return Ok(());
+        };
+        match objection.take() {
+            Some(objection) => Err(distrusted(objection)),
+            None => Err(from_webpki(cause)),
         }
     }
 
@@ -114,10 +124,8 @@ impl RootStore {
 }
 
 fn about(place: &str, certificate: &X509Certificate<'_>, cause: &Error) -> Error {
-    cause.about(format_args!(
-        "{place} {:?}",
-        subject::spell(certificate.subject())
-    ))
+    let name = subject::spell(certificate.subject());
+    cause.about(format_args!("{place} {name:?}"))
 }
 
 fn check_leaf(leaf: &X509Certificate<'_>, role: Role) -> Result<(), Error> {
@@ -165,10 +173,10 @@ fn check_root(
         is_short_enough,
         "its path length allows fewer intermediates than the peer has",
     )?;
-    intermediates
-        .iter()
-        .chain([peer.leaf])
-        .try_for_each(|signed| root::check_uris(root, signed))
+    for intermediate in intermediates {
+        root::check_uris(root, intermediate)?;
+    }
+    root::check_uris(root, peer.leaf)
 }
 
 /// What webpki checks in every certificate but a trusted one.
@@ -184,17 +192,15 @@ fn check_trusted(trusted: &X509Certificate<'_>, peer: &Presented<'_>) -> Result<
     if now > validity.not_after.timestamp() {
         return Err(error(format_args!("it expired at {}", validity.not_after)));
     }
-    let mut critical = trusted
-        .extensions()
-        .iter()
-        .filter(|extension| extension.critical);
-    match critical.find(|extension| !is_understood(extension.parsed_extension())) {
-        Some(unknown) => Err(error(format_args!(
-            "it has the unknown critical extension {}",
-            unknown.oid
-        ))),
-        None => Ok(()),
+    for extension in trusted.extensions() {
+        if extension.critical && !is_understood(extension.parsed_extension()) {
+            return Err(error(format_args!(
+                "it has the unknown critical extension {}",
+                extension.oid
+            )));
+        }
     }
+    Ok(())
 }
 
 /// Policies bind nothing unless a path requires one, and a root cannot (RFC 5280, section 6.1).

@@ -22,6 +22,7 @@ impl FileError {
 pub(crate) fn read_text(path: &Path, size: Budget) -> Result<String, FileError> {
     let bytes = read_bytes(path, size)?;
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    // UTF-16 with no byte-order mark can pass for UTF-8 that is full of NULs.
     if malformed || text.contains('\0') {
         let cause =
             "the encoding is neither UTF-8 nor UTF-16 with a byte-order mark; save it as UTF-8";

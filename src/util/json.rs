@@ -23,7 +23,8 @@ pub(crate) fn check_size(text: &str, mut values: Budget) -> Result<(), String> {
 
 /// For a text that [`check_size`] has passed.
 pub(crate) fn parse_unchecked(text: &str) -> Result<Value, String> {
-    match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
+    const BYTE_ORDER_MARK: char = '\u{feff}';
+    match serde_json::from_str(text.trim_start_matches(BYTE_ORDER_MARK)) {
         Ok(Strict(value)) => Ok(value),
         Err(error) => Err(format!("invalid JSON: {error}")),
     }
@@ -82,7 +83,8 @@ impl<'de> Visitor<'de> for StrictVisitor {
                     "the key {key:?} appears twice"
                 )));
             }
-            object.insert(key, entries.next_value::<Strict>()?.0);
+            let Strict(value) = entries.next_value::<Strict>()?;
+            object.insert(key, value);
         }
         Ok(object.into())
     }

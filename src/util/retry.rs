@@ -36,7 +36,8 @@ impl Backoff {
 
     pub(crate) fn next_delay(&mut self) -> Duration {
         let max = self.delays.max_interval;
-        jittered(self.delays.next_backoff().unwrap_or(max), self.jitter).min(max)
+        let delay = self.delays.next_backoff().unwrap_or(max);
+        jittered(delay, self.jitter).min(max)
     }
 
     pub(crate) fn reset(&mut self) {

@@ -7,6 +7,7 @@ const MAX_LINE_CHARS: usize = 2000;
 pub(crate) fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
+        // Unicode's direction marks, line and paragraph separators, overrides and isolates.
         let reorders = matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
         if c.is_control() || reorders {
             safe.extend(c.escape_default());
@@ -20,10 +21,9 @@ pub(crate) fn printable(text: &str) -> String {
 /// [`printable`], and of bounded length.
 pub(crate) fn one_line(text: &str) -> String {
     let half = MAX_LINE_CHARS / 2;
-    match (
-        text.char_indices().nth(half),
-        text.char_indices().nth_back(half),
-    ) {
+    let head_end = text.char_indices().nth(half);
+    let tail_start = text.char_indices().nth_back(half);
+    match (head_end, tail_start) {
         (Some((head, _)), Some((tail, _))) if head < tail => {
             printable(&format!("{} [...] {}", &text[..head], &text[tail..]))
         }

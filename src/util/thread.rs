@@ -10,10 +10,9 @@ use tracing::subscriber::NoSubscriber;
 
 /// Starts a detached thread.
 pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
-    std::thread::Builder::new()
-        .name(name.into())
-        .spawn(logging_here(run))
-        .map(drop)
+    let builder = std::thread::Builder::new().name(name.into());
+    builder.spawn(logging_here(run))?;
+    Ok(())
 }
 
 /// Runs slow work on a thread of its own. A panic in it is the caller's.
@@ -28,7 +27,8 @@ pub(crate) async fn off_worker<T: Send + 'static>(work: impl FnOnce() -> T + Sen
     let started = spawn("xds-update", move || {
         let _context = runtime.enter();
         if let Ok(work) = given_work.recv() {
-            let _ = finished.send(catch_unwind(AssertUnwindSafe(work)));
+            let result = catch_unwind(AssertUnwindSafe(work));
+            let _ = finished.send(result);
         }
         drop(running);
     });
@@ -47,9 +47,13 @@ pub(crate) async fn off_worker<T: Send + 'static>(work: impl FnOnce() -> T + Sen
 }
 
 fn logging_here<T>(run: impl FnOnce() -> T) -> impl FnOnce() -> T {
+    let current = dispatcher::get_default(Dispatch::clone);
     // With no subscriber yet, the thread must stay free to use a global one that comes later.
-    let log =
-        Some(dispatcher::get_default(Dispatch::clone)).filter(|log| !log.is::<NoSubscriber>());
+    let log = if current.is::<NoSubscriber>() {
+        None
+    } else {
+        Some(current)
+    };
     move || {
         let _log = log.as_ref().map(dispatcher::set_default);
         run()

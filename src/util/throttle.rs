@@ -23,17 +23,19 @@ impl Throttle {
     /// If the latest event was suppressed, when the next would pass.
     pub(crate) fn reopens_at(&self) -> Option<Instant> {
         let period = self.0.lock();
-        period
-            .began
-            .filter(|_| period.suppressed > 0)
-            .map(|began| began + PERIOD)
+        if period.suppressed == 0 {
+            return None;
+        }
+        period.began.map(|began| began + PERIOD)
     }
+
     /// If this event may be logged, how many were suppressed since the last that was.
     pub(crate) fn pass(&self) -> Option<u64> {
         let now = Instant::now();
         let mut period = self.0.lock();
         if period.began.is_none_or(|began| now >= began + PERIOD) {
-            (period.began, period.passed) = (Some(now), 0);
+            period.began = Some(now);
+            period.passed = 0;
         }
         if period.passed == EVENTS_PER_PERIOD {
             period.suppressed += 1;

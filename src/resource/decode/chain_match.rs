@@ -3,6 +3,7 @@
 use super::matcher::ip_range;
 use super::{Decoder, Locate, Result, each, invalid, reject_if_set};
 use crate::chain::{ChainMatch, MatchStep, Value};
+use crate::resource::pb::core::CidrRange;
 use crate::resource::pb::listener::FilterChainMatch;
 use crate::resource::pb::listener::filter_chain_match::ConnectionSourceType;
 
@@ -16,38 +17,36 @@ impl Decoder<'_> {
             ("address_suffix", !message.address_suffix.is_empty()),
             ("suffix_len", message.suffix_len.is_some()),
         ])?;
-        let ranges = [
-            (
-                MatchStep::Destination,
-                "prefix_ranges",
-                message.prefix_ranges,
-            ),
-            (
-                MatchStep::DirectSource,
-                "direct_source_prefix_ranges",
-                message.direct_source_prefix_ranges,
-            ),
-            (
-                MatchStep::Source,
-                "source_prefix_ranges",
-                message.source_prefix_ranges,
-            ),
-        ];
-        let listed = ranges
-            .iter()
-            .map(|(.., ranges)| ranges.len())
-            .sum::<usize>()
+        let listed = message.prefix_ranges.len()
+            + message.direct_source_prefix_ranges.len()
+            + message.source_prefix_ranges.len()
             + message.source_ports.len()
             + message.server_names.len()
             + message.application_protocols.len();
         self.match_entries.spend(listed)?;
 
         let mut entries = Vec::with_capacity(listed);
-        for (step, field, ranges) in ranges {
+        let mut add_ranges = |step: MatchStep, field: &str, ranges: Vec<CidrRange>| {
             each(field, ranges, |range| {
-                ip_range(&range).map(|range| entries.push((step, Value::Range(range))))
-            })?;
-        }
+                entries.push((step, Value::Range(ip_range(&range)?)));
+                Ok(())
+            })
+        };
+        add_ranges(
+            MatchStep::Destination,
+            "prefix_ranges",
+            message.prefix_ranges,
+        )?;
+        add_ranges(
+            MatchStep::DirectSource,
+            "direct_source_prefix_ranges",
+            message.direct_source_prefix_ranges,
+        )?;
+        add_ranges(
+            MatchStep::Source,
+            "source_prefix_ranges",
+            message.source_prefix_ranges,
+        )?;
         each("source_ports", message.source_ports, |port| {
             if !(1..=65535).contains(&port) {
                 return invalid(format_args!("{port} is not between 1 and 65535"));
@@ -55,30 +54,21 @@ impl Decoder<'_> {
             entries.push((MatchStep::SourcePort, Value::Port(port)));
             Ok(())
         })?;
-        each("server_names", message.server_names, |mut name| {
-            if inspects_tls {
-                if name.strip_prefix("*.").unwrap_or(&name).contains('*') {
-                    return invalid(format_args!(
-                        "{name:?}: a wildcard must be the whole first label"
-                    ));
-                }
-                name.make_ascii_lowercase();
-            }
-            entries.push((MatchStep::ServerName, name_value(name)?));
+        each("server_names", message.server_names, |name| {
+            entries.push((MatchStep::ServerName, server_name(name, inspects_tls)?));
             Ok(())
         })?;
         each(
             "application_protocols",
             message.application_protocols,
             |name| {
-                name_value(name).map(|name| entries.push((MatchStep::ApplicationProtocol, name)))
+                entries.push((MatchStep::ApplicationProtocol, name_value(name)?));
+                Ok(())
             },
         )?;
         if !message.transport_protocol.is_empty() {
-            entries.push((
-                MatchStep::TransportProtocol,
-                name_value(message.transport_protocol).at("transport_protocol")?,
-            ));
+            let protocol = name_value(message.transport_protocol).at("transport_protocol")?;
+            entries.push((MatchStep::TransportProtocol, protocol));
         }
         if let Some(port) = message.destination_port.filter(|port| port.value != 0) {
             entries.push((MatchStep::DestinationPort, Value::Port(port.value)));
@@ -94,6 +84,20 @@ impl Decoder<'_> {
         ChainMatch::new(entries)
             .or_else(|(step, value)| invalid(format_args!("{value} is listed twice")).at(step))
     }
+}
+
+fn server_name(mut name: String, inspects_tls: bool) -> Result<Value> {
+    // Without inspection the name is never compared with a client's, so its form does not matter.
+    if inspects_tls {
+        let after_wildcard = name.strip_prefix("*.").unwrap_or(&name);
+        if after_wildcard.contains('*') {
+            return invalid(format_args!(
+                "{name:?}: a wildcard must be the whole first label"
+            ));
+        }
+        name.make_ascii_lowercase();
+    }
+    name_value(name)
 }
 
 fn name_value(name: String) -> Result<Value> {

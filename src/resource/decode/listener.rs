@@ -8,7 +8,7 @@ use std::time::Duration;
 use foldhash::{HashMap, HashMapExt};
 
 use super::{Decoder, Locate, Result, each, invalid, reject_if_set};
-use crate::chain::{BuildError, Table};
+use crate::chain::{BuildError, ChainMatch, Table};
 use crate::limits::Limit;
 use crate::policy::HttpSettings;
 use crate::resource::model::ListenerParts;
@@ -23,32 +23,6 @@ const TYPED_CONFIG_TAG: u32 = 4;
 /// Envoy's default for `listener_filters_timeout`.
 const INSPECTION_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// Settings already decoded, by their encoding. Most chains of a large Listener have the same ones.
-struct Shared<K, T> {
-    by_bytes: HashMap<K, usize>,
-    distinct: Vec<Arc<T>>,
-}
-
-impl<K: AsRef<[u8]> + Eq + Hash, T> Shared<K, T> {
-    fn new(capacity: usize) -> Self {
-        Self {
-            by_bytes: HashMap::with_capacity(capacity),
-            distinct: Vec::new(),
-        }
-    }
-
-    fn get(&mut self, bytes: K, decode: impl FnOnce(&[u8]) -> Result<T>) -> Result<Arc<T>> {
-        let index = match self.by_bytes.entry(bytes) {
-            Entry::Occupied(known) => *known.get(),
-            Entry::Vacant(new) => {
-                self.distinct.push(Arc::new(decode(new.key().as_ref())?));
-                *new.insert(self.distinct.len() - 1)
-            }
-        };
-        Ok(self.distinct[index].clone())
-    }
-}
-
 impl<'a> Decoder<'a> {
     pub(in crate::resource) fn listener(
         mut self,
@@ -59,23 +33,14 @@ impl<'a> Decoder<'a> {
         let mut message = pb::listener::Listener::default();
         let [mut encoded_chains, mut encoded_default] =
             self.merge_around(&mut message, bytes, [FILTER_CHAINS_TAG, DEFAULT_CHAIN_TAG])?;
-        let (mut address, mut inspection) = (None, None);
+        let mut address = None;
+        let mut inspection = None;
         if message.api_listener.is_some() {
             // It is for clients, so it is valid but fails every server's address check.
             encoded_chains.clear();
             encoded_default.clear();
         } else {
-            reject_if_set(&[
-                (
-                    "use_original_dst",
-                    message.use_original_dst.is_some_and(|flag| flag.value),
-                ),
-                (
-                    "filter_chain_matcher",
-                    message.filter_chain_matcher.is_some(),
-                ),
-                ("fcds_config", message.fcds_config.is_some()),
-            ])?;
+            reject_unsupported(&message)?;
             inspection = self.inspection(&message)?;
             address = Some(socket_address(message.address).at("address")?);
             if encoded_chains.is_empty() && encoded_default.is_empty() {
@@ -89,38 +54,29 @@ impl<'a> Decoder<'a> {
 
         let encoded_default = encoded_default.merged().at("default_filter_chain")?;
         // Chains often have routes of their own, and a map that grows hashes every encoding again.
-        let (mut http, mut tls) = (Shared::new(encoded_chains.len()), Shared::new(0));
+        let mut http = SettingsCache::new(encoded_chains.len());
+        let mut tls = SettingsCache::new(0);
         self.compiled.expect_tables(encoded_chains.len());
         let mut matchers = Vec::with_capacity(encoded_chains.len());
         let chains = each("filter_chains", encoded_chains, |bytes| {
             let (chain, matcher) = self.chain(bytes, &mut http, &mut tls)?;
-            matchers.push(
-                self.chain_match(matcher, inspection.is_some())
-                    .at("filter_chain_match")?,
-            );
+            let matcher = self
+                .chain_match(matcher, inspection.is_some())
+                .at("filter_chain_match")?;
+            matchers.push(matcher);
             Ok(chain)
         })?;
-        let default_chain = encoded_default
-            .as_ref()
-            .map(|bytes| self.chain(bytes, &mut http, &mut tls));
-        let default_chain = default_chain
-            .transpose()
-            .at("default_filter_chain")?
-            .map(|(chain, _)| chain);
-        let (distinct_http, distinct_tls) = (http.distinct, tls.distinct);
+        let mut default_chain = None;
+        if let Some(bytes) = &encoded_default {
+            let (chain, _matcher) = self
+                .chain(bytes, &mut http, &mut tls)
+                .at("default_filter_chain")?;
+            default_chain = Some(chain);
+        }
+        let distinct_http = http.distinct;
+        let distinct_tls = tls.distinct;
 
-        let table = match Table::build(&matchers, self.budget(Limit::TableEntries)) {
-            Ok(table) => table,
-            Err(BuildError::TooLarge(exceeded)) => return Err(exceeded).at("filter_chains"),
-            Err(BuildError::Duplicate { first, second }) => {
-                let names = (&chains[second].name, &chains[first].name);
-                return invalid(format_args!(
-                    "chain {:?} duplicates a combination of values that filter_chains[{first}] {:?} matches",
-                    names.0, names.1
-                ))
-                .at(format_args!("filter_chains[{second}].filter_chain_match"));
-            }
-        };
+        let table = self.match_table(&matchers, &chains)?;
         let name = message.name;
         Ok(Listener::new(ListenerParts {
             name,
@@ -136,91 +92,99 @@ impl<'a> Decoder<'a> {
         }))
     }
 
+    fn match_table(&self, matchers: &[ChainMatch], chains: &[FilterChain]) -> Result<Table> {
+        match Table::build(matchers, self.budget(Limit::TableEntries)) {
+            Ok(table) => Ok(table),
+            Err(BuildError::TooLarge(exceeded)) => Err(exceeded).at("filter_chains"),
+            Err(BuildError::Duplicate { first, second }) => {
+                let first_name = &chains[first].name;
+                let second_name = &chains[second].name;
+                invalid(format_args!(
+                    "chain {second_name:?} duplicates a combination of values that filter_chains[{first}] {first_name:?} matches"
+                ))
+                .at(format_args!("filter_chains[{second}].filter_chain_match"))
+            }
+        }
+    }
+
     fn inspection(&self, listener: &pb::listener::Listener) -> Result<Option<Inspection>> {
-        each(
-            "listener_filters",
-            &listener.listener_filters,
-            |filter| match &filter.config_type {
-                Some(listener_filter::ConfigType::TypedConfig(any))
-                    if pb::type_name(&any.type_url) == pb::TLS_INSPECTOR =>
-                {
-                    if !self.settings.options.tls_inspector {
-                        return invalid(
-                            "gRFC A36 allows no listener filter; ValidatorBuilder::tls_inspector accepts this one",
-                        );
-                    }
-                    let inspector: pb::tls_inspector::TlsInspector =
-                        self.decode(&any.value).at("typed_config")?;
-                    reject_if_set(&[
-                        ("filter_disabled", filter.filter_disabled.is_some()),
-                        (
-                            "typed_config.close_connection_on_client_hello_parsing_errors",
-                            inspector.close_connection_on_client_hello_parsing_errors,
-                        ),
-                    ])
-                }
-                _ => invalid(format_args!(
-                    "the listener filter {:?} is not supported",
-                    filter.name
-                )),
-            },
-        )?;
         if listener.listener_filters.is_empty() {
             return Ok(None);
         }
-        let timeout = match listener
-            .listener_filters_timeout
-            .map(|t| (u64::try_from(t.seconds), t.nanos))
-        {
-            None => INSPECTION_TIMEOUT,
-            Some((Ok(0), 0)) => Duration::MAX,
-            Some((Ok(seconds), nanos @ 0..1_000_000_000)) => {
-                Duration::new(seconds, nanos.unsigned_abs())
-            }
-            Some(_) => {
-                return invalid("it is not a positive duration").at("listener_filters_timeout");
-            }
-        };
+        each("listener_filters", &listener.listener_filters, |filter| {
+            self.check_listener_filter(filter)
+        })?;
         Ok(Some(Inspection {
-            timeout,
+            timeout: inspection_timeout(listener).at("listener_filters_timeout")?,
             continue_on_timeout: listener.continue_on_listener_filters_timeout,
         }))
+    }
+
+    fn check_listener_filter(&self, filter: &pb::listener::ListenerFilter) -> Result<()> {
+        let config = match &filter.config_type {
+            Some(listener_filter::ConfigType::TypedConfig(any))
+                if pb::type_name(&any.type_url) == pb::TLS_INSPECTOR =>
+            {
+                any
+            }
+            _ => {
+                return invalid(format_args!(
+                    "the listener filter {:?} is not supported",
+                    filter.name
+                ));
+            }
+        };
+        if !self.settings.options.tls_inspector {
+            return invalid(
+                "gRFC A36 allows no listener filter; ValidatorBuilder::tls_inspector accepts this one",
+            );
+        }
+        let inspector: pb::tls_inspector::TlsInspector =
+            self.decode(&config.value).at("typed_config")?;
+        reject_if_set(&[
+            ("filter_disabled", filter.filter_disabled.is_some()),
+            (
+                "typed_config.close_connection_on_client_hello_parsing_errors",
+                inspector.close_connection_on_client_hello_parsing_errors,
+            ),
+        ])
     }
 
     fn chain<'b>(
         &mut self,
         bytes: &'b [u8],
-        http: &mut Shared<&'b [u8], HttpSettings>,
-        tls: &mut Shared<Vec<u8>, ChainTls>,
+        http: &mut SettingsCache<&'b [u8], HttpSettings>,
+        tls: &mut SettingsCache<Vec<u8>, ChainTls>,
     ) -> Result<(FilterChain, pb::listener::FilterChainMatch)> {
         let mut chain = pb::listener::FilterChain::default();
         let [filters] = self.merge_around(&mut chain, bytes, [FILTERS_TAG])?;
-        reject_if_set(&[(
-            "use_proxy_proto",
-            chain.use_proxy_proto.is_some_and(|flag| flag.value),
-        )])?;
-        let mut managers = each("filters", filters, |bytes| self.manager_bytes(bytes))?;
-        let Some(manager) = managers.pop().filter(|_| managers.is_empty()) else {
+        let uses_proxy_proto = chain.use_proxy_proto.is_some_and(|flag| flag.value);
+        reject_if_set(&[("use_proxy_proto", uses_proxy_proto)])?;
+        let managers = each("filters", filters, |bytes| self.manager_bytes(bytes))?;
+        let &[manager] = managers.as_slice() else {
             return invalid("there must be exactly one, an HttpConnectionManager").at("filters");
         };
         let http = http
-            .get(manager, |bytes| self.http_settings(bytes))
+            .get_or_decode(manager, |bytes| self.http_settings(bytes))
             .at("filters[0].typed_config")?;
-        let tls = chain.transport_socket.map(|socket| {
-            tls.get(super::tls::context_bytes(socket)?, |bytes| {
-                self.chain_tls(bytes)
-            })
+        let tls = match chain.transport_socket {
+            Some(socket) => Some(self.socket_tls(socket, tls).at("transport_socket")?),
+            None => None,
+        };
+        let matcher = chain.filter_chain_match.unwrap_or_default();
+        let name = chain.name.into();
+        Ok((FilterChain { name, tls, http }, matcher))
+    }
+
+    fn socket_tls(
+        &self,
+        socket: pb::core::TransportSocket,
+        known: &mut SettingsCache<Vec<u8>, ChainTls>,
+    ) -> Result<Arc<ChainTls>> {
+        let context = super::tls::context_bytes(socket)?;
+        known
+            .get_or_decode(context, |bytes| self.chain_tls(bytes))
             .at("typed_config")
-        });
-        let tls = tls.transpose().at("transport_socket")?;
-        Ok((
-            FilterChain {
-                name: chain.name.into(),
-                tls,
-                http,
-            },
-            chain.filter_chain_match.unwrap_or_default(),
-        ))
     }
 
     /// The encoded `HttpConnectionManager` in a network filter.
@@ -240,23 +204,46 @@ impl<'a> Decoder<'a> {
             (Some(config), None, None) => self.any(config),
             _ => invalid("the filter has more than one config"),
         };
-        match config.at("typed_config")? {
-            (type_url, manager) if pb::type_name(type_url) == pb::HCM => Ok(manager),
-            (type_url, _) => invalid(format_args!(
+        let (type_url, manager) = config.at("typed_config")?;
+        if pb::type_name(type_url) != pb::HCM {
+            return invalid(format_args!(
                 "{type_url:?} is not supported; only HttpConnectionManager is"
             ))
-            .at("typed_config"),
+            .at("typed_config");
         }
+        Ok(manager)
+    }
+}
+
+fn reject_unsupported(listener: &pb::listener::Listener) -> Result<()> {
+    let uses_original_dst = listener.use_original_dst.is_some_and(|flag| flag.value);
+    reject_if_set(&[
+        ("use_original_dst", uses_original_dst),
+        (
+            "filter_chain_matcher",
+            listener.filter_chain_matcher.is_some(),
+        ),
+        ("fcds_config", listener.fcds_config.is_some()),
+    ])
+}
+
+fn inspection_timeout(listener: &pb::listener::Listener) -> Result<Duration> {
+    let Some(timeout) = listener.listener_filters_timeout else {
+        return Ok(INSPECTION_TIMEOUT);
+    };
+    match (u64::try_from(timeout.seconds), timeout.nanos) {
+        // As in Envoy, zero turns the timeout off.
+        (Ok(0), 0) => Ok(Duration::MAX),
+        (Ok(seconds), nanos @ 0..1_000_000_000) => Ok(Duration::new(seconds, nanos.unsigned_abs())),
+        _ => invalid("it is not a positive duration"),
     }
 }
 
 fn socket_address(address: Option<pb::core::Address>) -> Result<(String, Option<u16>)> {
     use pb::core::address::Address;
     use pb::core::socket_address::{PortSpecifier, Protocol};
-    let socket = match address
-        .and_then(|address| address.address)
-        .at("socket_address")?
-    {
+    let address = address.and_then(|address| address.address);
+    let socket = match address.at("socket_address")? {
         Address::SocketAddress(socket) => socket,
         Address::Pipe(_) => return invalid("only socket_address is supported").at("pipe"),
         Address::EnvoyInternalAddress(_) => {
@@ -273,12 +260,45 @@ fn socket_address(address: Option<pb::core::Address>) -> Result<(String, Option<
         Some(PortSpecifier::NamedPort(_)) => {
             return invalid("use port_value").at("socket_address.named_port");
         }
-        Some(PortSpecifier::PortValue(port)) => Some(
-            u16::try_from(port)
-                .map_err(|_| format!("{port} is above 65535"))
-                .at("socket_address.port_value")?,
-        ),
+        Some(PortSpecifier::PortValue(port)) => {
+            let Ok(port) = u16::try_from(port) else {
+                return invalid(format_args!("{port} is above 65535"))
+                    .at("socket_address.port_value");
+            };
+            Some(port)
+        }
         None => None,
     };
     Ok((socket.address, port))
+}
+
+/// Settings already decoded, by their encoding. Most chains of a large Listener have the same ones.
+struct SettingsCache<K, T> {
+    by_bytes: HashMap<K, usize>,
+    distinct: Vec<Arc<T>>,
+}
+
+impl<K: AsRef<[u8]> + Eq + Hash, T> SettingsCache<K, T> {
+    fn new(capacity: usize) -> Self {
+        Self {
+            by_bytes: HashMap::with_capacity(capacity),
+            distinct: Vec::new(),
+        }
+    }
+
+    fn get_or_decode(
+        &mut self,
+        bytes: K,
+        decode: impl FnOnce(&[u8]) -> Result<T>,
+    ) -> Result<Arc<T>> {
+        let index = match self.by_bytes.entry(bytes) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(new) => {
+                let settings = decode(new.key().as_ref())?;
+                self.distinct.push(Arc::new(settings));
+                *new.insert(self.distinct.len() - 1)
+            }
+        };
+        Ok(self.distinct[index].clone())
+    }
 }

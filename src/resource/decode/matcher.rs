@@ -108,8 +108,6 @@ pub(super) fn ip_range(range: &pb::core::CidrRange) -> Result<IpNet> {
         unmapped @ IpAddr::V4(_) if length >= 96 => (unmapped, length - 96),
         _ => (ip, length),
     };
-    Ok(IpNet::new(ip, length)
-        .map_err(|e| e.to_string())
-        .at("prefix_len")?
-        .trunc())
+    let net = IpNet::new(ip, length).map_err(|e| e.to_string());
+    Ok(net.at("prefix_len")?.trunc())
 }

@@ -28,6 +28,12 @@ pub(super) fn context_bytes(socket: pb::core::TransportSocket) -> Result<Vec<u8>
     }
 }
 
+/// The certificate providers that a `CommonTlsContext` names.
+struct Sources {
+    identity: Source,
+    roots: Option<Source>,
+}
+
 impl Decoder<'_> {
     pub(super) fn chain_tls(&self, bytes: &[u8]) -> Result<ChainTls> {
         let context: pb::tls::DownstreamTlsContext = self.decode(bytes)?;
@@ -41,9 +47,8 @@ impl Decoder<'_> {
                 context.ocsp_staple_policy != OcspStaplePolicy::LenientStapling as i32,
             ),
         ])?;
-        let (identity, roots) = self
-            .sources(context.common_tls_context.at("common_tls_context")?)
-            .at("common_tls_context")?;
+        let common = context.common_tls_context.at("common_tls_context")?;
+        let Sources { identity, roots } = self.sources(common).at("common_tls_context")?;
         let required = context
             .require_client_certificate
             .is_some_and(|flag| flag.value);
@@ -59,7 +64,7 @@ impl Decoder<'_> {
         Ok(ChainTls::new(identity, roots, required, crypto))
     }
 
-    fn sources(&self, common: pb::tls::CommonTlsContext) -> Result<(Source, Option<Source>)> {
+    fn sources(&self, common: pb::tls::CommonTlsContext) -> Result<Sources> {
         reject_if_set(&[
             ("tls_params", common.tls_params.is_some()),
             (
@@ -91,28 +96,35 @@ impl Decoder<'_> {
             }
         };
         let roots = match common.validation_context_type {
-            None => return Ok((identity, None)),
-            Some(ValidationContextType::ValidationContext(context)) => {
+            Some(validation) => Some(self.validation_source(validation)?),
+            None => None,
+        };
+        Ok(Sources { identity, roots })
+    }
+
+    fn validation_source(&self, validation: ValidationContextType) -> Result<Source> {
+        match validation {
+            ValidationContextType::ValidationContext(context) => {
                 self.roots(context, None).at("validation_context")
             }
             // Google's mesh puts an SDS config for Envoy beside the provider instance. It supplies
             // the same roots, so it is ignored; with no instance beside it the context is rejected.
-            Some(ValidationContextType::CombinedValidationContext(combined)) => {
+            ValidationContextType::CombinedValidationContext(combined) => {
                 let old = combined.validation_context_certificate_provider_instance;
-                self.roots(combined.default_validation_context.unwrap_or_default(), old)
+                let context = combined.default_validation_context.unwrap_or_default();
+                self.roots(context, old)
                     .at("combined_validation_context.default_validation_context")
             }
-            Some(ValidationContextType::ValidationContextCertificateProviderInstance(old)) => self
+            ValidationContextType::ValidationContextCertificateProviderInstance(old) => self
                 .source(modern(old))
                 .at("validation_context_certificate_provider_instance"),
-            Some(ValidationContextType::ValidationContextSdsSecretConfig(_)) => {
+            ValidationContextType::ValidationContextSdsSecretConfig(_) => {
                 invalid("SDS is not supported").at("validation_context_sds_secret_config")
             }
-            Some(ValidationContextType::ValidationContextCertificateProvider(_)) => {
+            ValidationContextType::ValidationContextCertificateProvider(_) => {
                 invalid("use a provider instance").at("validation_context_certificate_provider")
             }
-        };
-        Ok((identity, Some(roots?)))
+        }
     }
 
     fn roots(
@@ -149,21 +161,16 @@ impl Decoder<'_> {
             ("max_verify_depth", context.max_verify_depth.is_some()),
         ])?;
         let field = "ca_certificate_provider_instance";
-        self.source(
-            context
-                .ca_certificate_provider_instance
-                .or(old.map(modern))
-                .at(field)?,
-        )
-        .at(field)
+        let current = context.ca_certificate_provider_instance;
+        let named = current.or(old.map(modern)).at(field)?;
+        self.source(named).at(field)
     }
 
     fn source(&self, named: CertificateProviderPluginInstance) -> Result<Source> {
         let instance = named.instance_name;
-        let provider = match (
-            self.settings.providers.get(&instance),
-            &self.settings.options.any_provider,
-        ) {
+        let configured = self.settings.providers.get(&instance);
+        let stand_in = &self.settings.options.any_provider;
+        let provider = match (configured, stand_in) {
             (Some(Ok(provider)), _) | (_, Some(provider)) => provider.clone(),
             (Some(Err(cause)), None) => {
                 return invalid(format_args!("{instance:?} is unusable: {cause}"));
@@ -183,6 +190,7 @@ impl Decoder<'_> {
     }
 }
 
+/// A deprecated field's message, as the one that replaced it.
 fn modern(old: CertificateProviderInstance) -> CertificateProviderPluginInstance {
     CertificateProviderPluginInstance {
         instance_name: old.instance_name,

@@ -11,6 +11,14 @@ use crate::limits::Budget;
 /// Deeper than prost will decode.
 const MAX_DEPTH: usize = 128;
 
+// Protobuf's wire types, which are the low three bits of a field's key.
+const VARINT: u64 = 0;
+const FIXED_64: u64 = 1;
+const LENGTH_DELIMITED: u64 = 2;
+const START_GROUP: u64 = 3;
+const END_GROUP: u64 = 4;
+const FIXED_32: u64 = 5;
+
 /// The encoded elements of a field that was set aside.
 pub(super) struct Elements<'b> {
     next: &'b [u8],
@@ -33,6 +41,7 @@ impl Elements<'_> {
     pub(super) fn merged(self) -> Result<Option<Vec<u8>>> {
         let mut merged: Option<Vec<u8>> = None;
         for bytes in self {
+            // Checked alone, or an occurrence that is cut short could be completed by the next.
             <()>::decode(bytes)?;
             merged.get_or_insert_default().extend(bytes);
         }
@@ -51,8 +60,14 @@ impl<'b> Iterator for Elements<'b> {
         self.count = self.count.checked_sub(1)?;
         let element = self.next;
         if self.count > 0 {
-            let mut fields = std::iter::from_fn(|| next_field(&mut self.rest));
-            self.next = fields.find_map(|(tag, payload)| payload.filter(|_| tag == self.tag))?;
+            self.next = loop {
+                let field = next_field(&mut self.rest)?;
+                if let Some(payload) = field.payload
+                    && field.tag == self.tag
+                {
+                    break payload;
+                }
+            };
         }
         Some(element)
     }
@@ -62,6 +77,7 @@ impl<'b> Iterator for Elements<'b> {
     }
 }
 
+/// Decodes `bytes` into `message`, except for the fields numbered `tags`, which are set aside.
 pub(super) fn merge_around<'b, const N: usize>(
     message: &mut impl Message,
     bytes: &'b [u8],
@@ -74,11 +90,10 @@ pub(super) fn merge_around<'b, const N: usize>(
         if needs_counting {
             count_fields(run, 0, fields)?;
         }
-        Ok(if run.is_empty() {
-            Ok(())
-        } else {
-            message.merge(run)
-        }?)
+        if !run.is_empty() {
+            message.merge(run)?;
+        }
+        Ok(())
     };
     let mut lists = tags.map(|tag| Elements {
         next: &[],
@@ -87,21 +102,27 @@ pub(super) fn merge_around<'b, const N: usize>(
         count: 0,
     });
     // `run` starts at the first field that has been neither merged nor set aside.
-    let (mut run, mut rest) = (bytes, bytes);
+    let mut run = bytes;
+    let mut rest = bytes;
     while N > 0 && !rest.is_empty() {
-        let field = rest;
-        let Some((tag, payload)) = next_field(&mut rest) else {
+        let run_length = run.len() - rest.len();
+        let Some(field) = next_field(&mut rest) else {
             return invalid("it is not valid protobuf");
         };
-        if let Some((list, element)) = lists.iter_mut().find(|list| list.tag == tag).zip(payload) {
-            merge(&run[..run.len() - field.len()], &mut fields)?;
-            fields.spend(1)?;
-            if list.is_empty() {
-                (list.next, list.rest) = (element, rest);
-            }
-            list.count += 1;
-            run = rest;
+        let Some(element) = field.payload else {
+            continue;
+        };
+        let Some(list) = lists.iter_mut().find(|list| list.tag == field.tag) else {
+            continue;
+        };
+        merge(&run[..run_length], &mut fields)?;
+        fields.spend(1)?;
+        if list.is_empty() {
+            list.next = element;
+            list.rest = rest;
         }
+        list.count += 1;
+        run = rest;
     }
     merge(run, &mut fields)?;
     Ok(lists)
@@ -109,30 +130,45 @@ pub(super) fn merge_around<'b, const N: usize>(
 
 /// With no schema, anything that parses as a message is counted as one: an upper bound.
 fn count_fields(mut bytes: &[u8], depth: usize, fields: &mut Budget) -> Result<()> {
-    while let Some((_, payload)) = next_field(&mut bytes) {
+    while let Some(field) = next_field(&mut bytes) {
         fields.spend(1)?;
-        if let Some(payload) = payload.filter(|_| depth < MAX_DEPTH) {
+        if let Some(payload) = field.payload
+            && depth < MAX_DEPTH
+        {
             count_fields(payload, depth + 1, fields)?;
         }
     }
     Ok(())
 }
 
-/// Takes one field: its number, and its payload if it is length-delimited.
+struct WireField<'a> {
+    tag: u64,
+    /// `None` unless the field is length-delimited.
+    payload: Option<&'a [u8]>,
+}
+
+/// Takes one field off the front of `bytes`.
 #[inline(always)]
-fn next_field<'a>(bytes: &mut &'a [u8]) -> Option<(u64, Option<&'a [u8]>)> {
+fn next_field<'a>(bytes: &mut &'a [u8]) -> Option<WireField<'a>> {
     let key = varint(bytes)?;
-    let length = match key & 7 {
-        0 => varint(bytes).map(|_| 0)?,
-        1 => 8,
-        2 => usize::try_from(varint(bytes)?).ok()?,
+    let wire_type = key & 7;
+    let length = match wire_type {
+        VARINT => {
+            varint(bytes)?;
+            0
+        }
+        FIXED_64 => 8,
+        LENGTH_DELIMITED => usize::try_from(varint(bytes)?).ok()?,
         // prost skips unknown groups, so counting must not stop at one.
-        3 | 4 => 0,
-        5 => 4,
+        START_GROUP | END_GROUP => 0,
+        FIXED_32 => 4,
         _ => return None,
     };
     let payload = bytes.split_off(..length)?;
-    Some((key >> 3, (key & 7 == 2).then_some(payload)))
+    Some(WireField {
+        tag: key >> 3,
+        payload: (wire_type == LENGTH_DELIMITED).then_some(payload),
+    })
 }
 
 #[inline(always)]

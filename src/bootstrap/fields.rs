@@ -20,11 +20,7 @@ impl<'a> Field<'a> {
 
     /// The member called `name`, in snake_case or camelCase.
     pub(super) fn get(&self, name: &str) -> Result<Self, String> {
-        let mut words = name.split('_');
-        let mut camel = words.next().unwrap_or_default().to_owned();
-        for word in words {
-            camel += &(word[..1].to_ascii_uppercase() + &word[1..]);
-        }
+        let camel = camel_case(name);
         let object = self.object()?;
         let member = |key: &str| object?.get(key).filter(|value| !value.is_null());
         let path = if self.path.is_empty() {
@@ -48,39 +44,31 @@ impl<'a> Field<'a> {
     }
 
     pub(super) fn entries(&self) -> Result<Vec<(&'a str, Self)>, String> {
-        let entries = self.object()?.into_iter().flatten();
-        Ok(entries
-            .map(|(key, value)| {
-                (
-                    key.as_str(),
-                    Self {
-                        path: format!("{}[{key:?}]", self.path),
-                        value,
-                    },
-                )
-            })
-            .collect())
+        let mut entries = Vec::new();
+        if let Some(object) = self.object()? {
+            for (key, value) in object {
+                let path = format!("{}[{key:?}]", self.path);
+                entries.push((key.as_str(), Self { path, value }));
+            }
+        }
+        Ok(entries)
     }
 
     pub(super) fn items(&self) -> Result<Vec<Self>, String> {
-        let items = self
-            .typed("a list", Value::as_array)?
-            .into_iter()
-            .flatten()
-            .enumerate();
-        Ok(items
-            .map(|(index, value)| Self {
-                path: format!("{}[{index}]", self.path),
-                value,
-            })
-            .collect())
+        let mut items = Vec::new();
+        if let Some(list) = self.typed("a list", Value::as_array)? {
+            for (index, value) in list.iter().enumerate() {
+                let path = format!("{}[{index}]", self.path);
+                items.push(Self { path, value });
+            }
+        }
+        Ok(items)
     }
 
     /// An empty string counts as absent.
     pub(super) fn text(&self) -> Result<Option<&'a str>, String> {
-        Ok(self
-            .typed("a string", Value::as_str)?
-            .filter(|text| !text.is_empty()))
+        let text = self.typed("a string", Value::as_str)?;
+        Ok(text.filter(|text| !text.is_empty()))
     }
 
     pub(super) fn required_text(&self) -> Result<&'a str, String> {
@@ -107,4 +95,15 @@ impl<'a> Field<'a> {
             value => Ok(value),
         }
     }
+}
+
+fn camel_case(snake_case: &str) -> String {
+    let mut words = snake_case.split('_');
+    let mut camel = words.next().unwrap_or_default().to_owned();
+    for word in words {
+        let (initial, rest) = word.split_at(1);
+        camel.push_str(&initial.to_ascii_uppercase());
+        camel.push_str(rest);
+    }
+    camel
 }

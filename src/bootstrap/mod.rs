@@ -28,6 +28,21 @@ const TEMPLATE_FIELD: &str = "server_listener_resource_name_template";
 
 /// The bootstrap: where the control plane is, who this node is, and where its certificates are.
 ///
+/// ```
+/// use xds_listener::Bootstrap;
+///
+/// let bootstrap = Bootstrap::from_json(
+///     r#"{
+///         "xds_servers": [{"server_uri": "localhost:15010", "channel_creds": [{"type": "insecure"}]}],
+///         "node": {"id": "cart-1"},
+///         "server_listener_resource_name_template": "inbound/%s"
+///     }"#,
+/// )?;
+/// assert_eq!(bootstrap.node_id(), "cart-1");
+/// assert_eq!(bootstrap.listener_name("0.0.0.0:50051".parse()?)?, "inbound/0.0.0.0:50051");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
 /// It is the same JSON that gRPC reads in other languages. Field names may be in snake_case or
 /// camelCase, `null` means absent, and unknown fields are ignored.
 #[derive(Clone, Debug, PartialEq)]
@@ -91,20 +106,20 @@ impl Bootstrap {
     /// Reads a file, waiting up to `patience` for it to exist and hold whole JSON.
     pub async fn wait_for_file(path: impl AsRef<Path>, patience: Duration) -> Result<Self, Error> {
         const POLL_INTERVAL: Duration = Duration::from_millis(100);
-        let (path, began) = (path.as_ref(), tokio::time::Instant::now());
+        let path = path.as_ref();
+        let began = tokio::time::Instant::now();
         let mut logged = false;
         loop {
             let error = match read_document(path) {
                 Ok(document) => return Self::from_document(path, &document),
                 Err(error) => error,
             };
-            let Some(left) = patience
-                .checked_sub(began.elapsed())
-                .filter(|left| !left.is_zero())
-            else {
+            let left = patience.saturating_sub(began.elapsed());
+            if left.is_zero() {
                 return Err(error.about(format_args!("after waiting {patience:?}")));
-            };
-            if !std::mem::replace(&mut logged, true) {
+            }
+            if !logged {
+                logged = true;
                 tracing::info!(%error, ?patience, "waiting for the xDS bootstrap");
             }
             tokio::time::sleep(POLL_INTERVAL.min(left)).await;
@@ -123,15 +138,12 @@ impl Bootstrap {
 
     /// The name of the Listener resource for a socket bound to `address`.
     pub fn listener_name(&self, address: SocketAddr) -> Result<String, Error> {
-        let missing = || {
-            invalid(format_args!(
+        match &self.template {
+            Some(template) => Ok(name::expand(template, address)),
+            None => Err(invalid(format_args!(
                 "has no {TEMPLATE_FIELD}, which a server needs"
-            ))
-        };
-        Ok(name::expand(
-            self.template.as_deref().ok_or_else(missing)?,
-            address,
-        ))
+            ))),
+        }
     }
 
     fn from_document(path: &Path, document: &Value) -> Result<Self, Error> {
@@ -140,7 +152,8 @@ impl Bootstrap {
     }
 
     fn parse(text: &str) -> Result<Self, String> {
-        Self::read(&Field::root(&json::parse(text)?))
+        let document = json::parse(text)?;
+        Self::read(&Field::root(&document))
     }
 
     fn read(root: &Field<'_>) -> Result<Self, String> {
@@ -148,40 +161,47 @@ impl Bootstrap {
         if servers.is_empty() {
             return Err("xds_servers: it is missing or empty".into());
         }
-        let mut authorities = BTreeMap::new();
-        for (name, authority) in root.get("authorities")?.entries()? {
-            let template = authority.get("client_listener_resource_name_template")?;
-            if template
-                .text()?
-                .is_some_and(|template| authority_of(template).as_deref() != Some(name))
-            {
-                return Err(template.fault(format_args!("it must start with xdstp://{name}/")));
-            }
-            let own = ServerConfig::read_list(&authority)?;
-            authorities.insert(
-                name.to_owned(),
-                if own.is_empty() { servers.clone() } else { own },
-            );
-        }
+        let authorities = read_authorities(root, &servers)?;
         let template = root.get(TEMPLATE_FIELD)?;
-        if let Some(authority) = template
-            .text()?
-            .and_then(authority_of)
-            .filter(|name| !authorities.contains_key(name))
+        if let Some(authority) = template.text()?.and_then(authority_of)
+            && !authorities.contains_key(&authority)
         {
             return Err(template.fault(format_args!("{authority:?} is not listed in authorities")));
         }
-        let providers = root.get("certificate_providers")?.entries()?.into_iter();
-        let providers =
-            providers.map(|(name, entry)| Ok((name.to_owned(), Provider::read(&entry)?)));
+        let mut providers = BTreeMap::new();
+        for (name, entry) in root.get("certificate_providers")?.entries()? {
+            providers.insert(name.to_owned(), Provider::read(&entry)?);
+        }
         Ok(Self {
-            providers: providers.collect::<Result<_, String>>()?,
+            providers,
             node: Node::read(&root.get("node")?)?,
             template: template.text()?.map(str::to_owned),
             servers,
             authorities,
         })
     }
+}
+
+/// A47: an authority that lists no servers uses the top-level ones.
+fn read_authorities(
+    root: &Field<'_>,
+    top_level: &[ServerConfig],
+) -> Result<BTreeMap<String, Vec<ServerConfig>>, String> {
+    let mut authorities = BTreeMap::new();
+    for (name, authority) in root.get("authorities")?.entries()? {
+        let template = authority.get("client_listener_resource_name_template")?;
+        if let Some(text) = template.text()?
+            && authority_of(text).as_deref() != Some(name)
+        {
+            return Err(template.fault(format_args!("it must start with xdstp://{name}/")));
+        }
+        let mut servers = ServerConfig::read_list(&authority)?;
+        if servers.is_empty() {
+            servers = top_level.to_vec();
+        }
+        authorities.insert(name.to_owned(), servers);
+    }
+    Ok(authorities)
 }
 
 impl Node {
@@ -209,10 +229,10 @@ impl Provider {
         match entry.get("plugin_name")?.required_text()? {
             "file_watcher" => {
                 let config = entry.get("config")?;
-                let files = server::read_files(&config)?;
-                files
-                    .map(Self::FileWatcher)
-                    .ok_or_else(|| config.fault("it names no file"))
+                match server::read_files(&config)? {
+                    Some(files) => Ok(Self::FileWatcher(files)),
+                    None => Err(config.fault("it names no file")),
+                }
             }
             plugin => Ok(Self::Unknown(plugin.to_owned())),
         }
@@ -224,8 +244,8 @@ fn variable(name: &str) -> Option<OsString> {
 }
 
 fn read_document(path: &Path) -> Result<Value, Error> {
-    let text =
-        file::read_text(path, Limits::default().budget(Limit::FileBytes)).map_err(invalid)?;
+    let size = Limits::default().budget(Limit::FileBytes);
+    let text = file::read_text(path, size).map_err(invalid)?;
     json::parse(&text).map_err(|cause| invalid(format_args!("{}: {cause}", path.display())))
 }
 

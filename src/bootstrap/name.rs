@@ -11,10 +11,9 @@ const NOT_IN_PATH: &AsciiSet = &CONTROLS.add(b'[').add(b']').add(b'%');
 pub(super) fn expand(template: &str, address: SocketAddr) -> String {
     let address = address.to_string();
     if template.starts_with("xdstp:") {
-        template.replace(
-            "%s",
-            &utf8_percent_encode(&address, NOT_IN_PATH).to_string(),
-        )
+        // A47: the address is percent-encoded only in an `xdstp:` name.
+        let escaped = utf8_percent_encode(&address, NOT_IN_PATH).to_string();
+        template.replace("%s", &escaped)
     } else {
         template.replace("%s", &address)
     }
@@ -26,17 +25,17 @@ pub(crate) fn authority_of(name: &str) -> Option<String> {
     let authority = rest
         .strip_prefix("//")
         .and_then(|rest| rest.split_once('/'))
-        .map_or("", |parts| parts.0);
-    Some(
-        percent_decode_str(authority)
-            .decode_utf8_lossy()
-            .into_owned(),
-    )
+        .map_or("", |(authority, _path)| authority);
+    let decoded = percent_decode_str(authority).decode_utf8_lossy();
+    Some(decoded.into_owned())
 }
 
 /// Sorts the query parameters of an `xdstp:` name. Of a repeated key the last value stays.
 pub(crate) fn canonical_name(name: &str) -> String {
-    let Some((path, query)) = name.split_once('?').filter(|_| name.starts_with("xdstp:")) else {
+    if !name.starts_with("xdstp:") {
+        return name.to_owned();
+    }
+    let Some((path, query)) = name.split_once('?') else {
         return name.to_owned();
     };
     let pairs = query.split('&').filter(|pair| !pair.is_empty());
@@ -44,10 +43,8 @@ pub(crate) fn canonical_name(name: &str) -> String {
     if by_key.is_empty() {
         return path.to_owned();
     }
-    format!(
-        "{path}?{}",
-        by_key.into_values().collect::<Vec<_>>().join("&")
-    )
+    let sorted: Vec<_> = by_key.into_values().collect();
+    format!("{path}?{}", sorted.join("&"))
 }
 
 /// An `xdstp:` name with its escapes decoded, for comparison only. Other names have no escapes.

@@ -35,31 +35,41 @@ pub(crate) struct Features {
 
 impl ServerConfig {
     pub(super) fn read_list(parent: &Field<'_>) -> Result<Vec<Self>, String> {
-        parent
-            .get("xds_servers")?
-            .items()?
-            .iter()
-            .map(Self::read)
-            .collect()
+        let servers = parent.get("xds_servers")?.items()?;
+        servers.iter().map(Self::read).collect()
     }
 
     fn read(server: &Field<'_>) -> Result<Self, String> {
         let uri = server.get("server_uri")?;
         let target = Target::parse(uri.required_text()?).map_err(|cause| uri.fault(cause))?;
-        let mut token_files = Vec::new();
-        for entry in server.get("call_creds")?.items()? {
-            if entry.get("type")?.required_text()? == "jwt_token_file" {
-                token_files.push(
-                    entry
-                        .get("config")?
-                        .get("jwt_token_file")?
-                        .required_text()?
-                        .into(),
-                );
-            }
+        let token_files = read_token_files(&server.get("call_creds")?)?;
+        let features = Features::read(&server.get("server_features")?)?;
+        let credentials = ChannelCredentials::read(&server.get("channel_creds")?)?;
+        Ok(Self {
+            uri: uri.required_text()?.to_owned(),
+            target,
+            credentials,
+            token_files,
+            features,
+        })
+    }
+}
+
+fn read_token_files(call_creds: &Field<'_>) -> Result<Vec<PathBuf>, String> {
+    let mut files = Vec::new();
+    for entry in call_creds.items()? {
+        if entry.get("type")?.required_text()? == "jwt_token_file" {
+            let file = entry.get("config")?.get("jwt_token_file")?;
+            files.push(PathBuf::from(file.required_text()?));
         }
-        let mut features = Features::default();
-        for feature in server.get("server_features")?.items()? {
+    }
+    Ok(files)
+}
+
+impl Features {
+    fn read(list: &Field<'_>) -> Result<Self, String> {
+        let mut features = Self::default();
+        for feature in list.items()? {
             // A30: an unknown entry is ignored, whatever its JSON type.
             match feature.text().ok().flatten() {
                 Some("ignore_resource_deletion") => features.ignore_resource_deletion = true,
@@ -73,18 +83,12 @@ impl ServerConfig {
                 _ => {}
             }
         }
-        let credentials = ChannelCredentials::read(&server.get("channel_creds")?)?;
-        Ok(Self {
-            uri: uri.required_text()?.to_owned(),
-            target,
-            credentials,
-            token_files,
-            features,
-        })
+        Ok(features)
     }
 }
 
 impl ChannelCredentials {
+    /// A27: the first supported type in the list is used.
     fn read(list: &Field<'_>) -> Result<Self, String> {
         if list.items()?.is_empty() {
             return Err(list.fault(
@@ -101,9 +105,10 @@ impl ChannelCredentials {
                 other => skipped.push(other),
             }
         }
-        let advice = match skipped.contains(&"google_default") {
-            true => "google_default needs xds-listener built with its `google-default` feature",
-            false => "use \"tls\" or \"insecure\"",
+        let advice = if skipped.contains(&"google_default") {
+            "google_default needs xds-listener built with its `google-default` feature"
+        } else {
+            "use \"tls\" or \"insecure\""
         };
         Err(list.fault(format_args!(
             "no supported type among {skipped:?}; {advice}"
@@ -126,12 +131,7 @@ pub(super) fn read_files(config: &Field<'_>) -> Result<Option<WatchedFiles>, Str
     let spiffe = path("spiffe_trust_bundle_map_file")?;
     let roots_are_spiffe = spiffe.is_some();
     let roots = spiffe.or(path("ca_certificate_file")?);
-    let interval = config.get("refresh_interval")?;
-    let malformed = || interval.fault("it must be a positive number of seconds, such as \"60s\"");
-    let refresh_interval = match interval.text().map_err(|_| malformed())? {
-        Some(text) => seconds(text).ok_or_else(malformed)?,
-        None => DEFAULT_REFRESH_INTERVAL,
-    };
+    let refresh_interval = read_refresh_interval(&config.get("refresh_interval")?)?;
     let names_a_file = identity.is_some() || roots.is_some();
     Ok(names_a_file.then_some(WatchedFiles {
         identity,
@@ -141,11 +141,21 @@ pub(super) fn read_files(config: &Field<'_>) -> Result<Option<WatchedFiles>, Str
     }))
 }
 
+fn read_refresh_interval(interval: &Field<'_>) -> Result<Duration, String> {
+    let malformed = || interval.fault("it must be a positive number of seconds, such as \"60s\"");
+    match interval.text() {
+        Ok(Some(text)) => seconds(text).ok_or_else(malformed),
+        Ok(None) => Ok(DEFAULT_REFRESH_INTERVAL),
+        Err(_) => Err(malformed()),
+    }
+}
+
 fn seconds(text: &str) -> Option<Duration> {
-    let number = text
-        .strip_suffix('s')
-        .filter(|number| number.bytes().all(|b| b.is_ascii_digit() || b == b'.'))?;
-    Duration::try_from_secs_f64(number.parse().ok()?)
-        .ok()
-        .filter(|duration| !duration.is_zero())
+    let number = text.strip_suffix('s')?;
+    // Parsing an `f64` alone would also take a sign or an exponent.
+    if !number.bytes().all(|b| b.is_ascii_digit() || b == b'.') {
+        return None;
+    }
+    let duration = Duration::try_from_secs_f64(number.parse().ok()?).ok()?;
+    (!duration.is_zero()).then_some(duration)
 }

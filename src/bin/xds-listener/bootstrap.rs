@@ -123,101 +123,61 @@ enum Preset {
 }
 
 fn parse_pair(text: &str) -> Result<(String, String)> {
-    let (key, value) = text
-        .split_once('=')
-        .filter(|pair| !pair.0.is_empty())
-        .ok_or("write it as KEY=VALUE")?;
-    Ok((key.into(), value.into()))
+    match text.split_once('=') {
+        Some((key, value)) if !key.is_empty() => Ok((key.into(), value.into())),
+        _ => Err("write it as KEY=VALUE".into()),
+    }
 }
 
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     let mut workload = gather(args)?;
-    for missing in args
-        .annotation
-        .iter()
-        .filter(|key| !workload.annotations.contains_key(*key))
-    {
-        complain(
-            "warning",
-            &format!("no source has the annotation {missing:?}"),
-        );
-    }
+    warn_of_doubts(args, &workload);
+    // Annotations may hold secrets, so only those that were asked for are passed on.
     workload
         .annotations
         .retain(|key, _| args.annotation.contains(key));
-    args.listen
-        .iter()
-        .flat_map(|listen| workload.doubts_about(*listen))
-        .for_each(|doubt| complain("warning", &doubt));
 
-    let mut node = json!({"id": node_id(args, &workload)?, "metadata": metadata(args, workload)});
-    args.cluster
-        .iter()
-        .for_each(|cluster| node["cluster"] = json!(cluster));
-    args.zone
-        .iter()
-        .for_each(|zone| node["locality"] = json!({"zone": zone}));
+    let node = node(args, workload)?;
     let template = if args.preset == Some(Preset::Istio) {
         "xds.istio.io/grpc/lds/inbound/%s"
     } else {
         crate::copy::TEMPLATE
     };
     let mut bootstrap = json!({
-        "xds_servers": [{"server_uri": args.server, "channel_creds": [{"type": "insecure"}], "server_features": ["xds_v3"]}],
+        "xds_servers": [{
+            "server_uri": args.server,
+            "channel_creds": [{"type": "insecure"}],
+            "server_features": ["xds_v3"],
+        }],
         "node": node,
         "server_listener_resource_name_template": template,
     });
-    providers(args)
-        .into_iter()
-        .for_each(|providers| bootstrap["certificate_providers"] = providers);
+    if let Some(providers) = providers(args) {
+        bootstrap["certificate_providers"] = providers;
+    }
     // Checked before the credentials go in: this build may lack those that the server's has.
     Bootstrap::from_json(&bootstrap.to_string())?;
-    let server = &mut bootstrap["xds_servers"][0];
-    server["channel_creds"][0] = credentials(args)?;
-    if let Some(file) = &args.token_file {
-        server["call_creds"] =
-            json!([{"type": "jwt_token_file", "config": {"jwt_token_file": file}}]);
-    }
-    let is_anonymous = args.token_file.is_none() && args.client_cert.is_none();
-    if args.preset == Some(Preset::Istio)
-        && is_anonymous
-        && server["channel_creds"][0]["type"] == "tls"
-    {
-        complain(
-            "warning",
-            "istiod's TLS port refuses a client with no identity; give --token-file or --client-cert",
-        );
-    }
+    add_credentials(args, &mut bootstrap["xds_servers"][0])?;
     output::print_json(&bootstrap)?;
     Ok(ExitCode::SUCCESS)
 }
 
 fn gather(args: &Args) -> Result<Workload> {
     type Reader = fn(&str) -> std::result::Result<Workload, String>;
+    // In rising order of precedence.
     let sources: [(_, Reader); 5] = [
         (&args.image_config, workload::image_config),
         (&args.docker_inspect, workload::docker_inspect),
         (&args.cni_result, workload::cni_result),
-        (&args.labels, |text| {
-            Ok(Workload {
-                labels: workload::downward_map(text)?,
-                ..Workload::default()
-            })
-        }),
-        (&args.annotations, |text| {
-            Ok(Workload {
-                annotations: workload::downward_map(text)?,
-                ..Workload::default()
-            })
-        }),
+        (&args.labels, read_labels),
+        (&args.annotations, read_annotations),
     ];
     let mut workload = Workload::default();
     for (path, read) in sources {
         if let Some(path) = path {
-            workload.overlay(
-                read(&tooling::read_text(path)?)
-                    .map_err(|cause| format!("{}: {cause}", path.display()))?,
-            );
+            let text = tooling::read_text(path)?;
+            let source = read(&text).map_err(|cause| format!("{}: {cause}", path.display()))?;
+            workload.overlay(source);
         }
     }
     workload.overlay(Workload {
@@ -230,52 +190,96 @@ fn gather(args: &Args) -> Result<Workload> {
     Ok(workload)
 }
 
-fn node_id(args: &Args, workload: &Workload) -> Result<String> {
-    let needs = |what: &str, flag: &str| {
-        format!("this preset needs the {what}, and no source has it; give {flag}")
-    };
-    Ok(match (&args.node_id, args.preset) {
-        (Some(id), _) => id.clone(),
-        (None, Some(Preset::Istio)) => {
-            let ip = workload
-                .addresses
-                .first()
-                .ok_or_else(|| needs("pod's address", "--ip"))?;
-            let name = workload
-                .name
-                .as_ref()
-                .ok_or_else(|| needs("pod's name", "--name"))?;
-            let namespace = workload
-                .namespace
-                .as_ref()
-                .ok_or_else(|| needs("namespace", "--namespace"))?;
-            let id = format!(
-                "sidecar~{ip}~{name}.{namespace}~{namespace}.svc.{}",
-                args.cluster_domain
-            );
-            Some(id)
-                .filter(|id| id.split('~').count() == 4)
-                .ok_or("Istio splits the id at ~, so no name may hold one")?
-        }
-        (None, Some(Preset::Google)) => {
-            let project = args
-                .project_number
-                .ok_or_else(|| needs("project's number", "--project-number"))?;
-            format!(
-                "projects/{project}/networks/{}/nodes/{}",
-                args.network,
-                uuid()
-            )
-        }
-        (None, None) => match (&workload.name, &workload.namespace) {
-            (Some(name), Some(namespace)) => format!("{name}.{namespace}"),
-            (name, _) => name.clone().unwrap_or_else(uuid),
-        },
+fn read_labels(text: &str) -> std::result::Result<Workload, String> {
+    Ok(Workload {
+        labels: workload::downward_map(text)?,
+        ..Workload::default()
     })
+}
+
+fn read_annotations(text: &str) -> std::result::Result<Workload, String> {
+    Ok(Workload {
+        annotations: workload::downward_map(text)?,
+        ..Workload::default()
+    })
+}
+
+fn warn_of_doubts(args: &Args, workload: &Workload) {
+    for key in &args.annotation {
+        if !workload.annotations.contains_key(key) {
+            complain("warning", &format!("no source has the annotation {key:?}"));
+        }
+    }
+    if let Some(listen) = args.listen {
+        for doubt in workload.doubts_about(listen) {
+            complain("warning", &doubt);
+        }
+    }
+}
+
+fn node(args: &Args, workload: Workload) -> Result<Value> {
+    let id = node_id(args, &workload)?;
+    let mut node = json!({"id": id, "metadata": metadata(args, workload)});
+    if let Some(cluster) = &args.cluster {
+        node["cluster"] = json!(cluster);
+    }
+    if let Some(zone) = &args.zone {
+        node["locality"] = json!({"zone": zone});
+    }
+    Ok(node)
+}
+
+fn node_id(args: &Args, workload: &Workload) -> Result<String> {
+    if let Some(id) = &args.node_id {
+        return Ok(id.clone());
+    }
+    match args.preset {
+        Some(Preset::Istio) => istio_node_id(args, workload),
+        Some(Preset::Google) => google_node_id(args),
+        None => match (&workload.name, &workload.namespace) {
+            (Some(name), Some(namespace)) => Ok(format!("{name}.{namespace}")),
+            (Some(name), None) => Ok(name.clone()),
+            (None, _) => Ok(uuid()),
+        },
+    }
+}
+
+fn istio_node_id(args: &Args, workload: &Workload) -> Result<String> {
+    let Some(ip) = workload.addresses.first() else {
+        return Err(preset_needs("pod's address", "--ip").into());
+    };
+    let Some(name) = &workload.name else {
+        return Err(preset_needs("pod's name", "--name").into());
+    };
+    let Some(namespace) = &workload.namespace else {
+        return Err(preset_needs("namespace", "--namespace").into());
+    };
+    let domain = &args.cluster_domain;
+    let id = format!("sidecar~{ip}~{name}.{namespace}~{namespace}.svc.{domain}");
+    if id.split('~').count() != 4 {
+        return Err("Istio splits the id at ~, so no name may hold one".into());
+    }
+    Ok(id)
+}
+
+fn google_node_id(args: &Args) -> Result<String> {
+    let Some(project) = args.project_number else {
+        return Err(preset_needs("project's number", "--project-number").into());
+    };
+    let network = &args.network;
+    let node = uuid();
+    Ok(format!(
+        "projects/{project}/networks/{network}/nodes/{node}"
+    ))
+}
+
+fn preset_needs(what: &str, flag: &str) -> String {
+    format!("this preset needs the {what}, and no source has it; give {flag}")
 }
 
 fn metadata(args: &Args, mut workload: Workload) -> Map<String, Value> {
     let mut metadata = Map::new();
+    // Read first, since a preset may take the labels away.
     let build = workload.build();
     let addresses: Vec<_> = workload.addresses.iter().map(ToString::to_string).collect();
     match args.preset {
@@ -286,16 +290,12 @@ fn metadata(args: &Args, mut workload: Workload) -> Map<String, Value> {
         }
         // An EndpointPolicy selects by top-level strings.
         Some(Preset::Google) => {
-            metadata.extend(
-                std::mem::take(&mut workload.labels)
-                    .into_iter()
-                    .map(|(key, value)| (key, value.into())),
-            );
-            metadata.extend(
-                addresses
-                    .first()
-                    .map(|ip| ("INSTANCE_IP".into(), json!(ip))),
-            );
+            for (key, value) in std::mem::take(&mut workload.labels) {
+                metadata.insert(key, value.into());
+            }
+            if let Some(ip) = addresses.first() {
+                metadata.insert("INSTANCE_IP".into(), json!(ip));
+            }
         }
         None => {}
     }
@@ -308,20 +308,40 @@ fn metadata(args: &Args, mut workload: Workload) -> Map<String, Value> {
         ("ANNOTATIONS", json!(workload.annotations)),
         ("BUILD", json!(build)),
     ];
-    let known = facts
-        .into_iter()
-        .filter(|(_, value)| ![Value::Null, json!(""), json!({})].contains(value));
-    metadata.extend(known.map(|(key, value)| (key.into(), value)));
-    metadata.extend(
-        args.metadata
-            .iter()
-            .map(|(key, value)| (key.clone(), json!(value))),
-    );
+    for (key, value) in facts {
+        let is_empty = [Value::Null, json!(""), json!({})].contains(&value);
+        if !is_empty {
+            metadata.insert(key.into(), value);
+        }
+    }
+    // Last, so that --metadata wins.
+    for (key, value) in &args.metadata {
+        metadata.insert(key.clone(), json!(value));
+    }
     metadata
 }
 
+/// `server` is an entry of `xds_servers`.
+fn add_credentials(args: &Args, server: &mut Value) -> Result<()> {
+    let channel = channel_credentials(args)?;
+    let is_tls = channel["type"] == "tls";
+    server["channel_creds"][0] = channel;
+    if let Some(file) = &args.token_file {
+        server["call_creds"] =
+            json!([{"type": "jwt_token_file", "config": {"jwt_token_file": file}}]);
+    }
+    let is_anonymous = args.token_file.is_none() && args.client_cert.is_none();
+    if args.preset == Some(Preset::Istio) && is_tls && is_anonymous {
+        complain(
+            "warning",
+            "istiod's TLS port refuses a client with no identity; give --token-file or --client-cert",
+        );
+    }
+    Ok(())
+}
+
 /// Plaintext is the default only where it cannot leave the machine.
-fn credentials(args: &Args) -> Result<Value> {
+fn channel_credentials(args: &Args) -> Result<Value> {
     let mut files = Map::new();
     let given = [
         ("ca_certificate_file", &args.server_ca),
@@ -329,7 +349,9 @@ fn credentials(args: &Args) -> Result<Value> {
         ("private_key_file", &args.client_key),
     ];
     for (key, file) in given {
-        files.extend(file.as_ref().map(|file| (key.into(), json!(file))));
+        if let Some(file) = file {
+            files.insert(key.into(), json!(file));
+        }
     }
     let kind = match (args.channel_creds.as_deref(), args.preset) {
         (Some(kind), _) => kind,
@@ -341,48 +363,80 @@ fn credentials(args: &Args) -> Result<Value> {
     if kind == "insecure" && args.token_file.is_some() {
         return Err("--token-file needs TLS, since a token is never sent in plaintext".into());
     }
-    match kind {
-        _ if files.is_empty() => Ok(json!({"type": kind})),
-        "tls" => Ok(json!({"type": kind, "config": files})),
-        _ if args.server_ca.is_some() => {
-            Err(format!("--server-ca has no effect on {kind} credentials").into())
-        }
-        _ => Err(format!("--client-cert has no effect on {kind} credentials").into()),
+    if files.is_empty() {
+        return Ok(json!({"type": kind}));
     }
+    if kind != "tls" {
+        let flag = if args.server_ca.is_some() {
+            "--server-ca"
+        } else {
+            "--client-cert"
+        };
+        return Err(format!("{flag} has no effect on {kind} credentials").into());
+    }
+    Ok(json!({"type": kind, "config": files}))
 }
 
+/// `None` if neither a flag nor the preset says where the certificates are.
 fn providers(args: &Args) -> Option<Value> {
-    let (instance, folder, [chain, key, roots], interval) = match args.preset {
-        Some(Preset::Istio) => (
-            "default",
-            Some("/var/lib/istio/data"),
-            ["cert-chain.pem", "key.pem", "root-cert.pem"],
-            "900s",
-        ),
-        Some(Preset::Google) => (
-            "google_cloud_private_spiffe",
-            Some("/var/run/secrets/workload-spiffe-credentials"),
-            ["certificates.pem", "private_key.pem", "ca_certificates.pem"],
-            "600s",
-        ),
-        // As in a Kubernetes TLS Secret.
-        None => ("default", None, ["tls.crt", "tls.key", "ca.crt"], "600s"),
-    };
-    let folder = Path::new(args.cert_dir.as_deref().or(folder)?);
-    Some(json!({instance: {"plugin_name": "file_watcher", "config": {
-        "certificate_file": folder.join(chain),
-        "private_key_file": folder.join(key),
-        "ca_certificate_file": folder.join(roots),
-        "refresh_interval": interval,
-    }}}))
+    let layout = CertificateLayout::of(args.preset);
+    let folder = Path::new(args.cert_dir.as_deref().or(layout.folder)?);
+    let config = json!({
+        "certificate_file": folder.join(layout.chain),
+        "private_key_file": folder.join(layout.key),
+        "ca_certificate_file": folder.join(layout.roots),
+        "refresh_interval": layout.refresh_interval,
+    });
+    let instance = layout.instance;
+    Some(json!({instance: {"plugin_name": "file_watcher", "config": config}}))
+}
+
+/// Where a mesh puts a workload's certificates, and what it calls their provider.
+struct CertificateLayout {
+    instance: &'static str,
+    folder: Option<&'static str>,
+    chain: &'static str,
+    key: &'static str,
+    roots: &'static str,
+    refresh_interval: &'static str,
+}
+
+impl CertificateLayout {
+    fn of(preset: Option<Preset>) -> Self {
+        match preset {
+            Some(Preset::Istio) => Self {
+                instance: "default",
+                folder: Some("/var/lib/istio/data"),
+                chain: "cert-chain.pem",
+                key: "key.pem",
+                roots: "root-cert.pem",
+                refresh_interval: "900s",
+            },
+            Some(Preset::Google) => Self {
+                instance: "google_cloud_private_spiffe",
+                folder: Some("/var/run/secrets/workload-spiffe-credentials"),
+                chain: "certificates.pem",
+                key: "private_key.pem",
+                roots: "ca_certificates.pem",
+                refresh_interval: "600s",
+            },
+            // As in a Kubernetes TLS Secret.
+            None => Self {
+                instance: "default",
+                folder: None,
+                chain: "tls.crt",
+                key: "tls.key",
+                roots: "ca.crt",
+                refresh_interval: "600s",
+            },
+        }
+    }
 }
 
 /// Version 4. It has to be unique, not secret.
 fn uuid() -> String {
-    let (version, variant) = (
-        0x4000 | fastrand::u16(..0x1000),
-        0x8000 | fastrand::u16(..0x4000),
-    );
+    let version = 0x4000 | fastrand::u16(..0x1000);
+    let variant = 0x8000 | fastrand::u16(..0x4000);
     format!(
         "{:08x}-{:04x}-{version:04x}-{variant:04x}-{:012x}",
         fastrand::u32(..),

@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use serde::Serialize;
+use serde_json::json;
 use xds_listener::tooling::{self, Accepted, RecordedNack};
-use xds_listener::{Bootstrap, Resource, RouteConfiguration, Validator};
+use xds_listener::{Bootstrap, Listener, Resource, RouteConfiguration, Validator};
 
 use crate::Result;
 use crate::output::{self, Table, Tone};
@@ -60,73 +61,40 @@ struct Report<'a> {
     warnings: Vec<String>,
 }
 
+/// What the command line and the files say about the server that would get a Listener.
+struct Deployment {
+    listen: Option<SocketAddr>,
+    /// The name of the Listener that it would ask for.
+    expected_name: Option<String>,
+    routes: Vec<RouteConfiguration>,
+}
+
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
-    let bootstrap = args
-        .bootstrap
-        .as_ref()
-        .map(Bootstrap::from_file)
-        .transpose()?;
-    let expected_name = bootstrap
-        .as_ref()
-        .zip(args.listen)
-        .map(|(bootstrap, listen)| bootstrap.listener_name(listen))
-        .transpose()?;
-    let Files { judged, nacks } = judge_files(
-        &args.files,
-        &tooling::validator(bootstrap.as_ref(), args.tls_inspector),
-    )?;
+    let bootstrap = match &args.bootstrap {
+        Some(path) => Some(Bootstrap::from_file(path)?),
+        None => None,
+    };
+    let expected_name = match (&bootstrap, args.listen) {
+        (Some(bootstrap), Some(listen)) => Some(bootstrap.listener_name(listen)?),
+        _ => None,
+    };
+    let validator = tooling::validator(bootstrap.as_ref(), args.tls_inspector);
+    let Files { judged, nacks } = judge_files(&args.files, &validator)?;
     let routes = valid_routes(&judged);
-    repeated_routes(&routes)
-        .iter()
-        .for_each(|problem| output::complain("warning", problem));
-    let reports = judged.iter().map(
-        |Judged {
-             file,
-             resource,
-             verdict,
-         }| {
-            let (word, warnings) = match verdict {
-                Err(_) => ("NACK", Vec::new()),
-                Ok(Accepted::Ignored) => ("IGNORED", Vec::new()),
-                Ok(Accepted::Routes(routes)) => ("ACK", routes.warnings()),
-                Ok(Accepted::Listener(listener)) => {
-                    let mut warnings = listener.warnings();
-                    warnings.extend(
-                        tooling::route_problems(listener, &routes)
-                            .iter()
-                            .map(|why| format!("RPCs would fail: {why}")),
-                    );
-                    let mismatch = args
-                        .listen
-                        .and_then(|listen| tooling::check_address(listener, listen).err());
-                    warnings
-                        .extend(mismatch.map(|why| format!("the server would not serve: {why}")));
-                    let other_name = expected_name.iter().filter(|name| {
-                        tooling::canonical_name(name) != tooling::canonical_name(listener.name())
-                    });
-                    warnings.extend(other_name.map(|name| {
-                        format!("with this bootstrap the server asks for {name:?} instead")
-                    }));
-                    ("ACK", warnings)
-                }
-            };
-            let error = verdict.as_ref().err().map(String::as_str);
-            Report {
-                file,
-                type_url: resource.type_url(),
-                name: resource.name(),
-                verdict: word,
-                error,
-                warnings,
-            }
-        },
-    );
-    let reports: Vec<_> = reports.collect();
+    if let Some(problem) = repeated_routes(&routes) {
+        output::complain("warning", &problem);
+    }
+
+    let deployment = Deployment {
+        listen: args.listen,
+        expected_name,
+        routes,
+    };
+    let reports: Vec<_> = judged.iter().map(|one| report(one, &deployment)).collect();
     let accepted = reports.iter().all(|report| report.error.is_none());
     if args.json {
-        output::print_json(
-            &serde_json::json!({"accepted": accepted, "resources": reports, "recorded_nacks": nacks}),
-        )?;
+        let document = json!({"accepted": accepted, "resources": reports, "recorded_nacks": nacks});
+        output::print_json(&document)?;
     } else {
         print_table(&reports)?;
     }
@@ -137,6 +105,47 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     })
 }
 
+fn report<'a>(judged: &'a Judged, deployment: &Deployment) -> Report<'a> {
+    let verdict = match &judged.verdict {
+        Ok(Accepted::Listener(_) | Accepted::Routes(_)) => "ACK",
+        Ok(Accepted::Ignored) => "IGNORED",
+        Err(_) => "NACK",
+    };
+    let warnings = match &judged.verdict {
+        Ok(Accepted::Listener(listener)) => listener_warnings(listener, deployment),
+        Ok(Accepted::Routes(routes)) => routes.warnings(),
+        Ok(Accepted::Ignored) | Err(_) => Vec::new(),
+    };
+    Report {
+        file: &judged.file,
+        type_url: judged.resource.type_url(),
+        name: judged.resource.name(),
+        verdict,
+        error: judged.verdict.as_ref().err().map(String::as_str),
+        warnings,
+    }
+}
+
+fn listener_warnings(listener: &Listener, deployment: &Deployment) -> Vec<String> {
+    let mut warnings = listener.warnings();
+    for why in tooling::route_problems(listener, &deployment.routes) {
+        warnings.push(format!("RPCs would fail: {why}"));
+    }
+    if let Some(listen) = deployment.listen
+        && let Err(why) = tooling::check_address(listener, listen)
+    {
+        warnings.push(format!("the server would not serve: {why}"));
+    }
+    if let Some(name) = &deployment.expected_name
+        && tooling::canonical_name(name) != tooling::canonical_name(listener.name())
+    {
+        warnings.push(format!(
+            "with this bootstrap the server asks for {name:?} instead"
+        ));
+    }
+    warnings
+}
+
 fn print_table(reports: &[Report<'_>]) -> std::io::Result<()> {
     let mut table = Table::default();
     for report in reports {
@@ -145,23 +154,14 @@ fn print_table(reports: &[Report<'_>]) -> std::io::Result<()> {
         } else {
             Tone::Good
         };
-        table.row(
-            tone,
-            &[
-                report.verdict,
-                output::short_type(report.type_url),
-                report.name,
-                report.file,
-            ],
-        );
-        report
-            .error
-            .iter()
-            .for_each(|error| table.row(Tone::Bad, &["  because", error]));
-        report
-            .warnings
-            .iter()
-            .for_each(|warning| table.row(Tone::Doubtful, &["  warning", warning]));
+        let kind = output::short_type(report.type_url);
+        table.row(tone, &[report.verdict, kind, report.name, report.file]);
+        if let Some(error) = report.error {
+            table.row(Tone::Bad, &["  because", error]);
+        }
+        for warning in &report.warnings {
+            table.row(Tone::Doubtful, &["  warning", warning]);
+        }
     }
     table.print()
 }
@@ -175,27 +175,22 @@ pub(crate) fn judge_files(paths: &[PathBuf], validator: &Validator) -> Result<Fi
     for path in paths {
         let found = tooling::read_resources(path)?;
         let source = path.display().to_string();
-        for RecordedNack {
-            name,
-            version,
-            details,
-        } in &found.nacks
-        {
-            output::complain(
-                "warning",
-                &format!("{source} records a NACK of {name:?}, version {version:?}: {details}"),
-            );
+        for nack in &found.nacks {
+            let RecordedNack {
+                name,
+                version,
+                details,
+            } = nack;
+            let warning =
+                format!("{source} records a NACK of {name:?}, version {version:?}: {details}");
+            output::complain("warning", &warning);
         }
-        files
-            .judged
-            .extend(judge(&source, found.resources, validator));
+        let judged = judge(&source, found.resources, validator);
+        files.judged.extend(judged);
         files.nacks.extend(found.nacks);
     }
-    if files
-        .judged
-        .iter()
-        .all(|one| matches!(one.verdict, Ok(Accepted::Ignored)))
-    {
+    let is_ignored = |one: &Judged| matches!(one.verdict, Ok(Accepted::Ignored));
+    if files.judged.iter().all(is_ignored) {
         return Err("the files hold no Listener and no RouteConfiguration".into());
     }
     Ok(files)
@@ -210,9 +205,9 @@ pub(crate) fn judge(source: &str, resources: Vec<Resource>, validator: &Validato
         )
     };
     let mut counts = HashMap::<_, usize>::new();
-    resources
-        .iter()
-        .for_each(|resource| *counts.entry(key(resource)).or_default() += 1);
+    for resource in &resources {
+        *counts.entry(key(resource)).or_default() += 1;
+    }
     let judge_one = |resource: Resource| {
         let verdict = match tooling::validate(&resource, validator) {
             Ok(Accepted::Listener(_) | Accepted::Routes(_)) if counts[&key(&resource)] > 1 => {
@@ -240,11 +235,13 @@ pub(crate) fn valid_routes(judged: &[Judged]) -> Vec<RouteConfiguration> {
 /// Files can be checked together that no one server could use together.
 pub(crate) fn repeated_routes(routes: &[RouteConfiguration]) -> Option<String> {
     let mut names = HashSet::new();
-    let repeated = routes
-        .iter()
-        .find(|routes| !names.insert(tooling::canonical_name(routes.name())))?;
-    Some(format!(
-        "several files have a route configuration named {:?}",
-        repeated.name()
-    ))
+    for configuration in routes {
+        let name = configuration.name();
+        if !names.insert(tooling::canonical_name(name)) {
+            return Some(format!(
+                "several files have a route configuration named {name:?}"
+            ));
+        }
+    }
+    None
 }

@@ -2,16 +2,18 @@
 
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::ops::Range;
 
 use serde_json::{Map, Value, json};
 use xds_listener::tooling::{self, Accepted};
 use xds_listener::{Listener, Resource};
 
 use crate::Result;
-use crate::check::{Judged, judge};
+use crate::check::{Judged, judge, valid_routes};
 
 /// The one certificate provider instance of a copy.
 pub(crate) const PROVIDER: &str = "throwaway";
+/// The template for a Listener's name.
 pub(crate) const TEMPLATE: &str = "grpc/server?xds.resource.listening_address=%s";
 
 pub(crate) struct Changes {
@@ -20,7 +22,7 @@ pub(crate) struct Changes {
     pub(crate) no_rbac: bool,
 }
 
-pub(crate) struct Copy {
+pub(crate) struct LocalCopy {
     pub(crate) address: SocketAddr,
     /// A `resources:` wrapper with the Listener and its routes. It says nothing of the node.
     pub(crate) document: Value,
@@ -28,35 +30,36 @@ pub(crate) struct Copy {
     pub(crate) warnings: BTreeSet<String>,
 }
 
-pub(crate) fn copy(resources: Vec<Resource>, changes: &Changes) -> Result<Copy> {
+pub(crate) fn copy(resources: Vec<Resource>, changes: &Changes) -> Result<LocalCopy> {
     let judged = judge("", resources, &tooling::validator(None, true));
-    let (resource, listener, original) = choose(&judged, changes.listen)?;
-    let address = changes
-        .listen
-        .unwrap_or((Ipv4Addr::LOCALHOST, original.port()).into());
+    let original = choose(&judged, changes.listen)?;
+    let on_loopback = SocketAddr::from((Ipv4Addr::LOCALHOST, original.address.port()));
+    let address = changes.listen.unwrap_or(on_loopback);
     if address.port() == 0 {
         return Err("the copy needs a port; give one with --listen".into());
     }
     let mut editor = Editor {
         changes,
-        ports: (original.port(), address.port()),
+        original_port: original.address.port(),
+        copy_port: address.port(),
         routes: BTreeSet::new(),
         first_provider: None,
         warnings: BTreeSet::new(),
     };
-    let missing = tooling::route_problems(listener, &crate::check::valid_routes(&judged));
-    editor
-        .warnings
-        .extend(missing.iter().map(|why| format!("RPCs will fail: {why}")));
+    for why in tooling::route_problems(original.listener, &valid_routes(&judged)) {
+        editor.warnings.insert(format!("RPCs will fail: {why}"));
+    }
 
-    let mut copied = tooling::to_json(resource)?;
+    let mut copied = tooling::to_json(original.resource)?;
     editor.visit(&mut copied, false);
     copied["name"] = TEMPLATE.replace("%s", &address.to_string()).into();
     copied["address"] =
         json!({"socketAddress": {"address": address.ip(), "portValue": address.port()}});
-    copied
-        .as_object_mut()
-        .map(|listener| listener.remove("additionalAddresses"));
+    if let Some(listener) = copied.as_object_mut() {
+        listener.remove("additionalAddresses");
+    }
+
+    // The routes come second: the visit of the Listener has collected the names that it uses.
     let mut all = vec![copied];
     for one in &judged {
         let name = local_name(one.resource.name());
@@ -67,44 +70,52 @@ pub(crate) fn copy(resources: Vec<Resource>, changes: &Changes) -> Result<Copy> 
             all.push(routes);
         }
     }
-    Ok(Copy {
+    Ok(LocalCopy {
         address,
         document: json!({"resources": all}),
         warnings: editor.warnings,
     })
 }
 
-fn choose(
-    judged: &[Judged],
-    listen: Option<SocketAddr>,
-) -> Result<(&Resource, &Listener, SocketAddr)> {
-    let servers = judged.iter().filter_map(|one| match &one.verdict {
-        Ok(Accepted::Listener(listener)) => {
-            Some((&one.resource, listener, tooling::address_of(listener)?))
+/// A valid Listener that has a server's address.
+#[derive(Clone, Copy)]
+struct ServerListener<'a> {
+    resource: &'a Resource,
+    listener: &'a Listener,
+    address: SocketAddr,
+}
+
+/// The only server Listener, or among several the only one with the port of `listen`.
+fn choose(judged: &[Judged], listen: Option<SocketAddr>) -> Result<ServerListener<'_>> {
+    let mut servers = Vec::new();
+    for one in judged {
+        if let Ok(Accepted::Listener(listener)) = &one.verdict
+            && let Some(address) = tooling::address_of(listener)
+        {
+            servers.push(ServerListener {
+                resource: &one.resource,
+                listener,
+                address,
+            });
         }
-        _ => None,
-    });
-    let mut servers: Vec<_> = servers.collect();
-    let addresses: Vec<_> = servers.iter().map(|server| server.2).collect();
+    }
+    if servers.is_empty() {
+        let message = match judged.iter().find_map(|one| one.verdict.as_ref().err()) {
+            Some(error) => format!("there is no valid server Listener to copy: {error}"),
+            None => "there is no server Listener to copy; `xds-listener status` may say why".into(),
+        };
+        return Err(message.into());
+    }
+
+    let addresses: Vec<_> = servers.iter().map(|server| server.address).collect();
     if servers.len() > 1 {
-        servers.retain(|server| listen.is_some_and(|listen| listen.port() == server.2.port()));
+        let wanted = listen.map(|listen| listen.port());
+        servers.retain(|server| Some(server.address.port()) == wanted);
     }
-    match (
-        &servers[..],
-        judged.iter().find_map(|one| one.verdict.as_ref().err()),
-    ) {
-        ([only], _) => Ok(*only),
-        _ if !addresses.is_empty() => Err(format!(
-            "there are Listeners for {addresses:?}; pick one by its port in --listen"
-        )
-        .into()),
-        (_, Some(error)) => {
-            Err(format!("there is no valid server Listener to copy: {error}").into())
-        }
-        (_, None) => {
-            Err("there is no server Listener to copy; `xds-listener status` may say why".into())
-        }
+    if let [only] = servers[..] {
+        return Ok(only);
     }
+    Err(format!("there are Listeners for {addresses:?}; pick one by its port in --listen").into())
 }
 
 /// An `xdstp:` name would need the live bootstrap's authorities.
@@ -116,10 +127,12 @@ fn local_name(name: &str) -> String {
     }
 }
 
+/// Rewrites a resource in its proto JSON form.
 struct Editor<'a> {
     changes: &'a Changes,
-    /// The original's and the copy's.
-    ports: (u16, u16),
+    original_port: u16,
+    copy_port: u16,
+    /// The local names of the route configurations that are referred to.
     routes: BTreeSet<String>,
     first_provider: Option<String>,
     warnings: BTreeSet<String>,
@@ -129,8 +142,12 @@ impl Editor<'_> {
     fn visit(&mut self, value: &mut Value, in_rbac: bool) {
         match value {
             Value::Array(items) => {
-                items.retain(|filter| !(self.changes.no_rbac && is_rbac(&filter["typedConfig"])));
-                items.iter_mut().for_each(|item| self.visit(item, in_rbac));
+                if self.changes.no_rbac {
+                    items.retain(|filter| !is_rbac(&filter["typedConfig"]));
+                }
+                for item in items {
+                    self.visit(item, in_rbac);
+                }
             }
             Value::Object(object) => {
                 let in_rbac = in_rbac || object.get("@type").is_some_and(is_rbac_type);
@@ -139,19 +156,12 @@ impl Editor<'_> {
                 } else {
                     self.edit(object)
                 }
-                let header = object
-                    .get("name")
-                    .and_then(Value::as_str)
-                    .unwrap_or_default();
-                if [":authority", "host"]
-                    .iter()
-                    .any(|name| header.eq_ignore_ascii_case(name))
-                {
+                if names_authority_header(object) {
                     self.warn_of_authority();
                 }
-                object
-                    .values_mut()
-                    .for_each(|member| self.visit(member, in_rbac));
+                for member in object.values_mut() {
+                    self.visit(member, in_rbac);
+                }
             }
             _ => {}
         }
@@ -161,9 +171,8 @@ impl Editor<'_> {
         if self.changes.plaintext {
             object.remove("transportSocket");
         }
-        if let Some(Value::Object(overrides)) = object
-            .get_mut("typedPerFilterConfig")
-            .filter(|_| self.changes.no_rbac)
+        if self.changes.no_rbac
+            && let Some(Value::Object(overrides)) = object.get_mut("typedPerFilterConfig")
         {
             overrides.retain(|_, config| !is_rbac(config) && !is_rbac(&config["config"]));
         }
@@ -171,18 +180,14 @@ impl Editor<'_> {
         object.retain(|key, _| !["tlsCertificates", "sessionTicketKeys"].contains(&key.as_str()));
         if let Some(Value::String(instance)) = object.get_mut("instanceName") {
             let original = std::mem::replace(instance, PROVIDER.into());
-            if *self.first_provider.get_or_insert(original.clone()) != original {
+            let first = self.first_provider.get_or_insert(original.clone());
+            if *first != original {
                 self.warnings.insert(
                     "several certificate providers have become one, so every chain trusts the same root".into(),
                 );
             }
         }
-        let is_host = |text: &Value| text.as_str().is_some_and(|text| text != "*");
-        if object
-            .get("domains")
-            .and_then(Value::as_array)
-            .is_some_and(|domains| domains.iter().any(is_host))
-        {
+        if has_specific_domain(object) {
             self.warn_of_authority();
         }
         if let Some(Value::String(name)) = object.get_mut("routeConfigName") {
@@ -202,21 +207,15 @@ impl Editor<'_> {
 
     /// A rule on the local port must give the same answer on the copy's port.
     fn edit_rule(&mut self, rule: &mut Map<String, Value>) {
-        let number = |value: &Value| value.as_i64().unwrap_or_default();
-        let ports = match (
-            rule.get("destinationPort").and_then(Value::as_i64),
-            rule.get("destinationPortRange"),
-        ) {
-            (Some(port), _) => port..port + 1,
-            (_, Some(range)) => number(&range["start"])..number(&range["end"]),
-            _ => 0..0,
-        };
-        let (original, copy) = self.ports;
-        if original != 0 && ports.contains(&original.into()) != ports.contains(&copy.into()) {
-            let port = if ports.contains(&original.into()) {
-                copy
+        let ports = destination_ports(rule);
+        let matches_original = ports.contains(&i64::from(self.original_port));
+        let matches_copy = ports.contains(&i64::from(self.copy_port));
+        if self.original_port != 0 && matches_original != matches_copy {
+            // The two ports differ here, so a rule for the original's never matches the copy.
+            let port = if matches_original {
+                self.copy_port
             } else {
-                original
+                self.original_port
             };
             *rule = Map::from_iter([("destinationPort".into(), port.into())]);
         }
@@ -238,12 +237,43 @@ impl Editor<'_> {
     }
 
     fn warn_of(&mut self, object: &Map<String, Value>, fields: &[&str]) {
-        let found = fields.iter().filter(|field| object.contains_key(**field));
-        self.warnings
-            .extend(found.map(|field| {
-                format!("{field} is unchanged, but addresses on this machine differ")
-            }));
+        for field in fields {
+            if object.contains_key(*field) {
+                let warning = format!("{field} is unchanged, but addresses on this machine differ");
+                self.warnings.insert(warning);
+            }
+        }
     }
+}
+
+fn names_authority_header(object: &Map<String, Value>) -> bool {
+    let Some(Value::String(name)) = object.get("name") else {
+        return false;
+    };
+    name.eq_ignore_ascii_case(":authority") || name.eq_ignore_ascii_case("host")
+}
+
+fn has_specific_domain(object: &Map<String, Value>) -> bool {
+    let Some(Value::Array(domains)) = object.get("domains") else {
+        return false;
+    };
+    domains
+        .iter()
+        .filter_map(Value::as_str)
+        .any(|domain| domain != "*")
+}
+
+/// Empty if the rule is not about the local port.
+fn destination_ports(rule: &Map<String, Value>) -> Range<i64> {
+    if let Some(port) = rule.get("destinationPort").and_then(Value::as_i64) {
+        return port..port + 1;
+    }
+    let Some(range) = rule.get("destinationPortRange") else {
+        return 0..0;
+    };
+    let start = range["start"].as_i64().unwrap_or_default();
+    let end = range["end"].as_i64().unwrap_or_default();
+    start..end
 }
 
 fn is_rbac(config: &Value) -> bool {

@@ -1,26 +1,31 @@
 //! `debug`: runs a command against a local copy of a server's configuration.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::net::SocketAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::ExitCode;
+use std::process::{ExitCode, ExitStatus};
 use std::task::Poll;
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
+use tokio::process::{Child, Command};
 use tokio::signal::unix::{self, SignalKind};
 use xds_listener::Resource;
 use xds_listener::testing::{Authority, ControlPlane};
+use xds_listener::tooling;
 
-use crate::copy::{self, Changes, Copy};
+use crate::copy::{self, Changes, LocalCopy};
 use crate::output::{self, complain};
 use crate::{Result, csds};
 
 /// What a shell gives when it cannot run a command.
 const NOT_RUN: u8 = 127;
+/// A shell gives this plus the number of the signal that ended a command.
+const SIGNALLED: i32 = 128;
 
 /// Runs a command against a local copy of a live server's configuration
 ///
@@ -70,10 +75,11 @@ pub(crate) async fn run(args: &Args) -> Result<ExitCode> {
         plaintext: args.plaintext,
         no_rbac: args.no_rbac,
     };
-    let copy = copy::copy(read(&args.source).await?, &changes)?;
-    copy.warnings
-        .iter()
-        .for_each(|warning| complain("warning", warning));
+    let resources = read(&args.source).await?;
+    let copy = copy::copy(resources, &changes)?;
+    for warning in &copy.warnings {
+        complain("warning", warning);
+    }
     match args.output.as_deref() {
         Some("json") => output::print_json(&copy.document)?,
         Some(_) => output::print_yaml(&copy.document)?,
@@ -86,94 +92,97 @@ async fn read(source: &str) -> Result<Vec<Resource>> {
     let has_port = source
         .rsplit_once(':')
         .is_some_and(|(_, port)| port.parse::<u16>().is_ok());
-    if Path::new(source).exists() || !(has_port || source.starts_with("unix:")) {
+    let looks_like_address = has_port || source.starts_with("unix:");
+    if Path::new(source).exists() || !looks_like_address {
         return Ok(Resource::read_file(source)?);
     }
-    let entries = csds::fetch(source)
-        .await?
-        .into_iter()
-        .flat_map(|client| client.generic_xds_configs);
-    let resources = entries
-        .filter_map(|entry| entry.xds_config)
-        .filter(|any| !any.value.is_empty());
-    let mut resources = resources
-        .map(|any| Resource::from_any(any.type_url, any.value))
-        .collect::<std::result::Result<Vec<_>, _>>()?;
+    let mut resources = Vec::new();
+    for client in csds::fetch(source).await? {
+        for entry in client.generic_xds_configs {
+            if let Some(any) = entry.xds_config
+                && !any.value.is_empty()
+            {
+                resources.push(Resource::from_any(any.type_url, any.value)?);
+            }
+        }
+    }
     // Two clients of one process may hold the same resource.
-    let mut seen = std::collections::HashSet::new();
+    let mut seen = HashSet::new();
     resources.retain(|one| {
-        seen.insert((
-            one.name().to_owned(),
-            xds_listener::tooling::to_json(one).ok(),
-        ))
+        let content = tooling::to_json(one).ok();
+        seen.insert((one.name().to_owned(), content))
     });
     Ok(resources)
 }
 
-async fn serve(copy: &Copy, args: &Args) -> Result<ExitCode> {
+async fn serve(copy: &LocalCopy, args: &Args) -> Result<ExitCode> {
     // Before anything exists that a signal would leave behind.
     let mut signals = Signals::new()?;
     let plane = ControlPlane::start().await?;
-    Resource::parse(&copy.document.to_string())?
-        .into_iter()
-        .for_each(|resource| _ = plane.set(resource));
+    for resource in Resource::parse(&copy.document.to_string())? {
+        plane.set(resource);
+    }
     let folder = tempfile::Builder::new()
         .prefix("xds-debug-")
         .permissions(std::fs::Permissions::from_mode(0o700))
         .tempdir()?;
     write_files(folder.path(), &plane, copy.address, &args.principal)?;
-    let environment: [(_, OsString); 3] = [
-        (
-            "GRPC_XDS_BOOTSTRAP",
-            folder.path().join("bootstrap.json").into(),
-        ),
+    let bootstrap = folder.path().join("bootstrap.json");
+    let environment: [(&str, OsString); 3] = [
+        ("GRPC_XDS_BOOTSTRAP", bootstrap.into()),
         ("XDS_DEBUG_LISTEN", copy.address.to_string().into()),
         ("XDS_DEBUG_DIR", folder.path().into()),
     ];
-    environment
-        .iter()
-        .for_each(|(name, value)| complain("note", &format!("{name}={}", value.display())));
+    for (name, value) in &environment {
+        complain("note", &format!("{name}={}", value.display()));
+    }
 
     let Some((program, arguments)) = args.command.split_first() else {
         complain("note", "serving the copy until a signal");
         signals.next().await;
         return Ok(ExitCode::SUCCESS);
     };
-    let mut command = tokio::process::Command::new(program);
+    let mut command = Command::new(program);
     let spawned = command
         .args(arguments)
         .envs(environment)
         .env_remove("GRPC_XDS_BOOTSTRAP_CONFIG")
         .kill_on_drop(true)
         .spawn();
-    let Ok(mut child) = spawned.inspect_err(|cause| {
-        complain(
-            "error",
-            &format!("cannot run {}: {cause}", program.display()),
-        )
-    }) else {
-        return Ok(ExitCode::from(NOT_RUN));
-    };
+    match spawned {
+        Ok(child) => wait_forwarding_signals(child, &mut signals).await,
+        Err(cause) => {
+            let message = format!("cannot run {}: {cause}", program.display());
+            complain("error", &message);
+            Ok(ExitCode::from(NOT_RUN))
+        }
+    }
+}
+
+async fn wait_forwarding_signals(mut child: Child, signals: &mut Signals) -> Result<ExitCode> {
     loop {
         let signal = tokio::select! {
-            status = child.wait() => {
-                let status = status?;
-                let code = status.code().or(status.signal().map(|signal| 128 + signal));
-                return Ok(code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from));
-            }
+            status = child.wait() => return Ok(exit_code(status?)),
             signal = signals.next() => signal,
         };
         // A terminal sends these to the command too, and a second one often means "by force".
         let has_it_already =
             [Signal::INT, Signal::QUIT].contains(&signal) && std::io::stdin().is_terminal();
-        if let Some(pid) = child
-            .id()
-            .and_then(|id| Pid::from_raw(id.cast_signed()))
-            .filter(|_| !has_it_already)
-        {
+        if has_it_already {
+            continue;
+        }
+        if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
             let _ = kill_process(pid, signal);
         }
     }
+}
+
+fn exit_code(status: ExitStatus) -> ExitCode {
+    let from_signal = status.signal().map(|signal| SIGNALLED + signal);
+    let Some(code) = status.code().or(from_signal) else {
+        return ExitCode::FAILURE;
+    };
+    u8::try_from(code).map_or(ExitCode::FAILURE, ExitCode::from)
 }
 
 fn write_files(
@@ -184,7 +193,8 @@ fn write_files(
 ) -> Result<()> {
     let authority = Authority::new();
     let write = |name: &str, text: &str| {
-        std::fs::write(folder.join(name), text).map(|()| folder.join(name))
+        let path = folder.join(name);
+        std::fs::write(&path, text).map(|()| path)
     };
     let ip = address.ip().to_string();
     let server = authority.issue(&["localhost", "127.0.0.1", "::1", &ip]);
@@ -199,7 +209,11 @@ fn write_files(
         write(&format!("client-{number}.key"), client.key_pem())?;
     }
     let bootstrap = json!({
-        "xds_servers": [{"server_uri": plane.server_uri(), "channel_creds": [{"type": "insecure"}], "server_features": ["xds_v3"]}],
+        "xds_servers": [{
+            "server_uri": plane.server_uri(),
+            "channel_creds": [{"type": "insecure"}],
+            "server_features": ["xds_v3"],
+        }],
         "node": {"id": "xds-listener-debug"},
         "certificate_providers": {(copy::PROVIDER): {"plugin_name": "file_watcher", "config": files}},
         "server_listener_resource_name_template": copy::TEMPLATE,
@@ -208,6 +222,7 @@ fn write_files(
     Ok(())
 }
 
+/// The signals that are caught, each with its stream.
 struct Signals(Vec<(Signal, unix::Signal)>);
 
 impl Signals {
@@ -220,19 +235,22 @@ impl Signals {
             Signal::USR1,
             Signal::USR2,
         ];
-        let streams = caught
-            .into_iter()
-            .map(|signal| Ok((signal, unix::signal(SignalKind::from_raw(signal.as_raw()))?)));
-        streams.collect::<std::io::Result<_>>().map(Self)
+        let mut streams = Vec::new();
+        for signal in caught {
+            let stream = unix::signal(SignalKind::from_raw(signal.as_raw()))?;
+            streams.push((signal, stream));
+        }
+        Ok(Self(streams))
     }
 
     async fn next(&mut self) -> Signal {
         std::future::poll_fn(|cx| {
-            let arrived = self
-                .0
-                .iter_mut()
-                .find_map(|(signal, stream)| stream.poll_recv(cx).is_ready().then_some(*signal));
-            arrived.map_or(Poll::Pending, Poll::Ready)
+            for (signal, stream) in &mut self.0 {
+                if stream.poll_recv(cx).is_ready() {
+                    return Poll::Ready(*signal);
+                }
+            }
+            Poll::Pending
         })
         .await
     }

@@ -8,7 +8,7 @@ use http::header::{CONTENT_TYPE, HOST};
 use http::uri::Authority;
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 use xds_listener::Listener;
-use xds_listener::tooling::{self, Accepted, Explanation, Probe, Verdict};
+use xds_listener::tooling::{self, Accepted, Explanation, FilterOutcome, Probe, Verdict};
 
 use crate::Result;
 use crate::check::{Files, Judged, judge_files, repeated_routes, valid_routes};
@@ -77,56 +77,22 @@ fn parse_header(text: &str) -> Result<(HeaderName, HeaderValue)> {
     if name.is_empty() || name.trim().eq_ignore_ascii_case(HOST.as_str()) {
         return Err("use --authority or --method for the host and for pseudo-headers".into());
     }
-    Ok((
-        name.trim().parse()?,
-        HeaderValue::from_bytes(value.trim().as_bytes())?,
-    ))
+    let name: HeaderName = name.trim().parse()?;
+    let value = HeaderValue::from_bytes(value.trim().as_bytes())?;
+    Ok((name, value))
 }
 
-pub(crate) fn run(args: Args) -> Result<ExitCode> {
-    if !args.method.starts_with('/') {
-        return Err("--method must start with a slash, as in /pkg.Service/Method".into());
-    }
-    let authority = args
-        .authority
-        .map_or_else(|| args.to.to_string(), |authority| authority.to_string());
-    let uri = Uri::builder()
-        .scheme(if args.principal.is_some() {
-            "https"
-        } else {
-            "http"
-        })
-        .authority(authority);
-    let uri = uri
-        .path_and_query(args.method)
-        .build()
-        .map_err(|cause| format!("--method: {cause}"))?;
-    let mut headers = HeaderMap::new();
-    args.header
-        .into_iter()
-        .for_each(|(name, value)| _ = headers.append(name, value));
-    headers
-        .entry(CONTENT_TYPE)
-        .or_insert(HeaderValue::from_static("application/grpc"));
-    let probe = Probe {
-        from: args.from,
-        to: args.to,
-        uri,
-        headers,
-        principal: args.principal,
-        sni: args.sni,
-        alpn: args.alpn,
-    };
-
-    let Files { judged, .. } =
-        judge_files(&args.files, &tooling::validator(None, args.tls_inspector))?;
+pub(crate) fn run(args: &Args) -> Result<ExitCode> {
+    let probe = probe(args)?;
+    let validator = tooling::validator(None, args.tls_inspector);
+    let Files { judged, .. } = judge_files(&args.files, &validator)?;
     let routes = valid_routes(&judged);
     if let Some(problem) = repeated_routes(&routes) {
         return Err(problem.into());
     }
     let explanation = match listener_at(&judged, args.to)? {
-        Ok(listener) => tooling::explain(listener, &routes, &probe),
-        Err(reason) => Explanation::closed(reason),
+        Destination::Served(listener) => tooling::explain(listener, &routes, &probe),
+        Destination::Closed { reason } => Explanation::closed(reason),
     };
     if args.json {
         output::print_json(&explanation)?;
@@ -136,105 +102,118 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+/// The call that the flags describe.
+fn probe(args: &Args) -> Result<Probe> {
+    if !args.method.starts_with('/') {
+        return Err("--method must start with a slash, as in /pkg.Service/Method".into());
+    }
+    let scheme = if args.principal.is_some() {
+        "https"
+    } else {
+        "http"
+    };
+    let authority = match &args.authority {
+        Some(authority) => authority.to_string(),
+        None => args.to.to_string(),
+    };
+    let uri = Uri::builder()
+        .scheme(scheme)
+        .authority(authority)
+        .path_and_query(args.method.clone())
+        .build()
+        .map_err(|cause| format!("--method: {cause}"))?;
+
+    let mut headers = HeaderMap::new();
+    for (name, value) in &args.header {
+        headers.append(name.clone(), value.clone());
+    }
+    headers
+        .entry(CONTENT_TYPE)
+        .or_insert(HeaderValue::from_static("application/grpc"));
+    Ok(Probe {
+        from: args.from,
+        to: args.to,
+        uri,
+        headers,
+        principal: args.principal.clone(),
+        sni: args.sni.clone(),
+        alpn: args.alpn.clone(),
+    })
+}
+
+/// What a connection to some address would meet.
+enum Destination<'a> {
+    Served(&'a Listener),
+    Closed { reason: String },
+}
+
 /// The Listener whose socket would take a connection to `to`, or why nothing would be served there.
-fn listener_at(
-    judged: &[Judged],
-    to: SocketAddr,
-) -> Result<std::result::Result<&Listener, String>> {
-    let (mut fitting, mut reasons) = (Vec::new(), Vec::new());
-    for Judged {
-        resource, verdict, ..
-    } in judged
-    {
-        match verdict {
-            Ok(Accepted::Listener(listener)) => match tooling::address_of(listener) {
-                Some(address) if takes(address, to) => fitting.push(listener),
-                Some(address) => reasons.push(format!(
-                    "Listener {:?} is for {address}, not {to}",
-                    listener.name()
-                )),
-                None => reasons.push(format!(
-                    "Listener {:?} has no server address",
-                    listener.name()
-                )),
-            },
-            Err(error) if output::short_type(resource.type_url()) == "Listener" => {
-                reasons.push(format!(
-                    "Listener {:?} would be rejected: {error}",
-                    resource.name()
-                ));
+fn listener_at(judged: &[Judged], to: SocketAddr) -> Result<Destination<'_>> {
+    let mut fitting = Vec::new();
+    let mut reasons = Vec::new();
+    for one in judged {
+        match &one.verdict {
+            Ok(Accepted::Listener(listener)) => {
+                let name = listener.name();
+                match tooling::address_of(listener) {
+                    Some(address) if takes(address, to) => fitting.push(listener),
+                    Some(address) => {
+                        reasons.push(format!("Listener {name:?} is for {address}, not {to}"))
+                    }
+                    None => reasons.push(format!("Listener {name:?} has no server address")),
+                }
+            }
+            Err(error) if output::short_type(one.resource.type_url()) == "Listener" => {
+                let name = one.resource.name();
+                reasons.push(format!("Listener {name:?} would be rejected: {error}"));
             }
             _ => {}
         }
     }
     match fitting[..] {
-        [only] => Ok(Ok(only)),
+        [only] => Ok(Destination::Served(only)),
         [] if reasons.is_empty() => Err("the files hold no Listener".into()),
-        [] => Ok(Err(reasons.join("; "))),
+        [] => Ok(Destination::Closed {
+            reason: reasons.join("; "),
+        }),
         _ => Err(format!("several Listeners are for {to}; give the files of one server").into()),
     }
 }
 
+/// Whether a socket bound to `bound` would take a connection to `to`.
 fn takes(bound: SocketAddr, to: SocketAddr) -> bool {
-    let (ip, wanted) = (bound.ip().to_canonical(), to.ip().to_canonical());
-    [0, to.port()].contains(&bound.port())
-        && (ip == wanted || (ip.is_unspecified() && (ip.is_ipv6() || wanted.is_ipv4())))
+    let ip = bound.ip().to_canonical();
+    let wanted = to.ip().to_canonical();
+    let port_fits = bound.port() == 0 || bound.port() == to.port();
+    // `[::]` takes both families, and `0.0.0.0` only IPv4.
+    let wildcard_fits = ip.is_unspecified() && (ip.is_ipv6() || wanted.is_ipv4());
+    port_fits && (ip == wanted || wildcard_fits)
 }
 
 fn print_table(explanation: &Explanation) -> std::io::Result<()> {
     let mut table = Table::default();
     for chain in &explanation.chains {
+        let tone = if chain.wins { Tone::Good } else { Tone::Plain };
+        let place = format!("{} {:?}", chain.field, chain.name);
         let fate = match &chain.lost_at {
             _ if chain.wins => "wins".to_owned(),
             Some(step) => format!("loses at {step}"),
             None => "is not needed".to_owned(),
         };
-        table.row(
-            if chain.wins { Tone::Good } else { Tone::Plain },
-            &["chain", &format!("{} {:?}", chain.field, chain.name), &fate],
-        );
+        table.row(tone, &["chain", &place, &fate]);
     }
-    explanation
-        .virtual_host
-        .iter()
-        .for_each(|host| table.row(Tone::Plain, &["virtual host", host]));
-    explanation
-        .route
-        .iter()
-        .for_each(|route| table.row(Tone::Plain, &["route", route]));
+    if let Some(host) = &explanation.virtual_host {
+        table.row(Tone::Plain, &["virtual host", host]);
+    }
+    if let Some(route) = &explanation.route {
+        table.row(Tone::Plain, &["route", route]);
+    }
     for filter in &explanation.filters {
-        let matched = filter
-            .policy
-            .as_ref()
-            .map_or("no policy matches".into(), |name| {
-                format!("policy {name:?} matches")
-            });
-        let (tone, effect) = if filter.allowed {
-            (Tone::Plain, "passes")
-        } else {
-            (Tone::Bad, "denies")
-        };
-        table.row(
-            tone,
-            &[
-                "filter",
-                &filter.filter,
-                &format!("{effect}: {} rules, {matched}", filter.action),
-            ],
-        );
-        for miss in &filter.near_misses {
-            let needs = format!("needs {}", miss.failed.join("; "));
-            table.row(Tone::Plain, &["  no match", &miss.policy, &needs]);
-        }
+        add_filter_rows(&mut table, filter);
     }
     if explanation.is_random {
-        table.row(
-            Tone::Doubtful,
-            &[
-                "note",
-                "a route has a runtime_fraction, so calls may differ",
-            ],
-        );
+        let note = "a route has a runtime_fraction, so calls may differ";
+        table.row(Tone::Doubtful, &["note", note]);
     }
     let (tone, verdict) = match explanation.verdict {
         Verdict::Allowed => (Tone::Good, "allowed"),
@@ -243,9 +222,26 @@ fn print_table(explanation: &Explanation) -> std::io::Result<()> {
         Verdict::Refused => (Tone::Bad, "refused"),
         Verdict::Closed => (Tone::Bad, "closed"),
     };
-    table.row(
-        tone,
-        &["verdict", &format!("{verdict}: {}", explanation.reason)],
-    );
+    let summary = format!("{verdict}: {}", explanation.reason);
+    table.row(tone, &["verdict", &summary]);
     table.print()
+}
+
+fn add_filter_rows(table: &mut Table, filter: &FilterOutcome) {
+    let tone = if filter.allowed {
+        Tone::Plain
+    } else {
+        Tone::Bad
+    };
+    let effect = if filter.allowed { "passes" } else { "denies" };
+    let matched = match &filter.policy {
+        Some(name) => format!("policy {name:?} matches"),
+        None => "no policy matches".to_owned(),
+    };
+    let summary = format!("{effect}: {} rules, {matched}", filter.action);
+    table.row(tone, &["filter", &filter.filter, &summary]);
+    for miss in &filter.near_misses {
+        let needs = format!("needs {}", miss.failed.join("; "));
+        table.row(Tone::Plain, &["  no match", &miss.policy, &needs]);
+    }
 }

@@ -38,7 +38,7 @@ enum Command {
 async fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Check(args) => check::run(&args),
-        Command::Explain(args) => explain::run(args),
+        Command::Explain(args) => explain::run(&args),
         Command::Status(args) => status::run(&args).await,
         Command::Debug(args) => debug::run(&args).await,
         Command::Bootstrap(args) => bootstrap::run(&args),

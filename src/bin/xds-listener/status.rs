@@ -39,53 +39,13 @@ struct Entry {
 }
 
 pub(crate) async fn run(args: &Args) -> Result<ExitCode> {
-    let clients: Vec<_> = csds::fetch(&args.address)
-        .await?
-        .into_iter()
-        .map(summarise)
-        .collect();
+    let configs = csds::fetch(&args.address).await?;
+    let clients: Vec<_> = configs.into_iter().map(summarise).collect();
     if args.json {
         output::print_json(&serde_json::json!({"clients": clients}))?;
-        return Ok(ExitCode::SUCCESS);
+    } else {
+        print_table(&clients)?;
     }
-    let mut table = Table::default();
-    if clients.is_empty() {
-        table.row(Tone::Doubtful, &["The server has no xDS client."]);
-    }
-    for client in &clients {
-        table.row(
-            Tone::Plain,
-            &[&format!("Node {:?}, scope {:?}", client.node, client.scope)],
-        );
-        table.row(
-            Tone::Plain,
-            &["STATE", "TYPE", "NAME", "VERSION", "AGE", "LAST ERROR"],
-        );
-        for entry in &client.resources {
-            let tone = match entry.state {
-                "ACKED" => Tone::Good,
-                "REQUESTED" => Tone::Doubtful,
-                _ => Tone::Bad,
-            };
-            let (version, error) = (
-                entry.version.as_deref().unwrap_or("-"),
-                entry.error.as_deref().unwrap_or("-"),
-            );
-            let age = entry.age_seconds.map_or("-".into(), age);
-            table.row(
-                tone,
-                &[
-                    entry.state,
-                    output::short_type(&entry.type_url),
-                    &entry.name,
-                    version,
-                    &age,
-                    error,
-                ],
-            );
-        }
-    }
-    table.print()?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -114,6 +74,39 @@ fn summarise(config: ClientConfig) -> Client {
         scope: config.client_scope,
         resources,
     }
+}
+
+fn print_table(clients: &[Client]) -> std::io::Result<()> {
+    let mut table = Table::default();
+    if clients.is_empty() {
+        table.row(Tone::Doubtful, &["The server has no xDS client."]);
+    }
+    for client in clients {
+        let title = format!("Node {:?}, scope {:?}", client.node, client.scope);
+        table.row(Tone::Plain, &[&title]);
+        let headings = ["STATE", "TYPE", "NAME", "VERSION", "AGE", "LAST ERROR"];
+        table.row(Tone::Plain, &headings);
+        for entry in &client.resources {
+            add_entry_row(&mut table, entry);
+        }
+    }
+    table.print()
+}
+
+fn add_entry_row(table: &mut Table, entry: &Entry) {
+    let tone = match entry.state {
+        "ACKED" => Tone::Good,
+        "REQUESTED" => Tone::Doubtful,
+        _ => Tone::Bad,
+    };
+    let kind = output::short_type(&entry.type_url);
+    let version = entry.version.as_deref().unwrap_or("-");
+    let age = entry.age_seconds.map_or("-".into(), age);
+    let error = entry.error.as_deref().unwrap_or("-");
+    table.row(
+        tone,
+        &[entry.state, kind, &entry.name, version, &age, error],
+    );
 }
 
 fn age(seconds: u64) -> String {

@@ -29,14 +29,18 @@ pub(super) fn parse(text: &str, validator: &Validator) -> Result<Vec<Value>, Str
 }
 
 fn yaml(text: &str, nodes: Budget) -> Result<Vec<Value>, String> {
-    let (max, events) = (nodes.max(), nodes.max().saturating_mul(2));
+    let max = nodes.max();
+    let events = max.saturating_mul(2);
     let options = serde_saphyr::options! {
-    // `yes` and `no` are header values more often than they are booleans.
-    strict_booleans: true,
-    // `!ENV NAME` must not become the text "NAME".
-    reject_unsupported_tags: true,
+        // `yes` and `no` are header values more often than they are booleans.
+        strict_booleans: true,
+        // `!ENV NAME` must not become the text "NAME".
+        reject_unsupported_tags: true,
         with_snippet: false,
-        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: events, max_alias_expansions_per_anchor: max },
+        alias_limits: serde_saphyr::alias_limits! {
+            max_total_replayed_events: events,
+            max_alias_expansions_per_anchor: max,
+        },
         budget: serde_saphyr::budget! {
             max_nodes: max,
             max_events: events,
@@ -53,13 +57,17 @@ fn yaml(text: &str, nodes: Budget) -> Result<Vec<Value>, String> {
         Ok(documents) => Ok(documents.into_iter().map(|document| document.0).collect()),
         Err(error) => {
             let cause = error.to_string();
-            let is_limit =
-                (cause.contains("budget") || cause.contains("limit")) && !cause.contains("epth");
-            Err(if is_limit {
-                format!("{}: {cause}", nodes.exceeded())
+            if is_about_node_limit(&cause) {
+                Err(format!("{}: {cause}", nodes.exceeded()))
             } else {
-                format!("invalid YAML: {cause}")
-            })
+                Err(format!("invalid YAML: {cause}"))
+            }
         }
     }
+}
+
+fn is_about_node_limit(cause: &str) -> bool {
+    let is_about_a_limit = cause.contains("budget") || cause.contains("limit");
+    // "Depth" or "depth": that limit is fixed, so raising the one on nodes would not help.
+    is_about_a_limit && !cause.contains("epth")
 }

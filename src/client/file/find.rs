@@ -41,6 +41,8 @@ const CSDS_ENTRY_FIELDS: &[&str] = &[
     "isstaticresource",
 ];
 
+const NOT_IN_CSDS: &str = "a CSDS dump has no such field";
+
 /// The packages of the messages that hold resources, and are none themselves.
 const CONTAINER_PACKAGES: [&str; 3] = [
     "envoy.admin.",
@@ -105,16 +107,14 @@ impl<'a> Finder<'a> {
         }
         let object = from_json::object(value, path)?;
         if let Some(resources) = object.get("resources") {
-            check_fields(
-                object,
-                path,
-                WRAPPER_FIELDS,
-                "unknown field beside resources",
-            )?;
+            let complaint = "unknown field beside resources";
+            check_fields(object, path, WRAPPER_FIELDS, complaint)?;
             let implied = member(object, "typeurl").and_then(Value::as_str);
             return self.item(resources, &join(path, "resources"), implied);
         }
-        if let Some(type_url) = written_type(object).filter(|type_url| !is_container(type_url)) {
+        if let Some(type_url) = written_type(object)
+            && !is_container(type_url)
+        {
             return self.take(object, path, type_url);
         }
         if object.contains_key("config") {
@@ -127,8 +127,11 @@ impl<'a> Finder<'a> {
 
         let met_before = self.met;
         self.search(value, path)?;
+        if self.met > met_before {
+            return Ok(());
+        }
+        // It wraps no resource, so it has to be one itself.
         match implied {
-            _ if self.met > met_before => Ok(()),
             Some(type_url) if !object.is_empty() => self.take(object, path, type_url),
             _ => Err(type_unknown(object, path)),
         }
@@ -179,7 +182,11 @@ impl<'a> Finder<'a> {
     }
 
     fn csds_client(&mut self, value: &'a Value, path: &str) -> Result<(), String> {
-        for (client, path) in objects(value, path)? {
+        for Located {
+            object: client,
+            path,
+        } in objects(value, path)?
+        {
             check_fields(client, &path, CLIENT_CONFIG_FIELDS, NOT_IN_CSDS)?;
             for (key, inner) in client {
                 match plain(key).as_str() {
@@ -196,7 +203,11 @@ impl<'a> Finder<'a> {
     }
 
     fn csds_entries(&mut self, value: &'a Value, path: &str) -> Result<(), String> {
-        for (entry, path) in objects(value, path)? {
+        for Located {
+            object: entry,
+            path,
+        } in objects(value, path)?
+        {
             check_fields(entry, &path, CSDS_ENTRY_FIELDS, NOT_IN_CSDS)?;
             self.note_nack(entry);
             let Some((key, resource)) = entry.iter().find(|(key, _)| plain(key) == "xdsconfig")
@@ -206,11 +217,8 @@ impl<'a> Finder<'a> {
             // A resource that has not arrived is written as nothing.
             let is_absent = resource.is_null() || resource.as_object().is_some_and(Map::is_empty);
             if !is_absent && self.seen_in_dumps.insert(resource) {
-                self.item(
-                    resource,
-                    &join(&path, key),
-                    member(entry, "typeurl").and_then(Value::as_str),
-                )?;
+                let implied = member(entry, "typeurl").and_then(Value::as_str);
+                self.item(resource, &join(&path, key), implied)?;
             }
         }
         Ok(())
@@ -250,15 +258,12 @@ impl<'a> Finder<'a> {
             .or_else(|| member(object, "clustername"))
             .and_then(Value::as_str);
         let empty = Resource::new(type_url, name.unwrap_or_default(), Vec::new());
-        self.found
-            .resources
-            .push(Resource::from_any(any.type_url, any.value).unwrap_or(empty));
+        let resource = Resource::from_any(any.type_url, any.value).unwrap_or(empty);
+        self.found.resources.push(resource);
         self.met += 1;
         Ok(())
     }
 }
-
-const NOT_IN_CSDS: &str = "a CSDS dump has no such field";
 
 fn written_type(object: &Map<String, Value>) -> Option<&str> {
     object.get("@type")?.as_str()
@@ -296,16 +301,18 @@ fn type_unknown(object: &Map<String, Value>, path: &str) -> String {
 /// Collects the types that have fields here, but no descriptor to encode them with.
 fn note_unread(object: &Map<String, Value>, type_url: Option<&str>, unread: &mut BTreeSet<String>) {
     let has_fields = object.keys().any(|key| !key.starts_with('@'));
-    if let Some(type_url) =
-        type_url.filter(|type_url| has_fields && schema::readable(type_url).is_none())
+    if let Some(type_url) = type_url
+        && has_fields
+        && schema::readable(type_url).is_none()
     {
         unread.insert(type_url.to_owned());
         return;
     }
     for value in object.values() {
-        let items = value
-            .as_array()
-            .map_or(std::slice::from_ref(value), Vec::as_slice);
+        let items = match value {
+            Value::Array(items) => items.as_slice(),
+            single => std::slice::from_ref(single),
+        };
         for inner in items.iter().filter_map(Value::as_object) {
             note_unread(inner, written_type(inner), unread);
         }
@@ -329,13 +336,12 @@ fn check_fields(
     known: &[&str],
     otherwise: &str,
 ) -> Result<(), String> {
-    match object
-        .keys()
-        .find(|key| !known.contains(&plain(key).as_str()))
-    {
-        Some(key) => Err(format!("{}: {otherwise}", join(path, key))),
-        None => Ok(()),
+    for key in object.keys() {
+        if !known.contains(&plain(key).as_str()) {
+            return Err(format!("{}: {otherwise}", join(path, key)));
+        }
     }
+    Ok(())
 }
 
 fn each<'a>(
@@ -350,14 +356,20 @@ fn each<'a>(
 }
 
 /// An object with its path.
-type Located<'a> = (&'a Map<String, Value>, String);
+struct Located<'a> {
+    object: &'a Map<String, Value>,
+    path: String,
+}
 
 /// The objects in a list, or the one that stands in its place.
 fn objects<'a>(value: &'a Value, path: &str) -> Result<Vec<Located<'a>>, String> {
     let mut objects = Vec::new();
     let mut add = |value: &'a Value, path: &str| {
         if !value.is_null() {
-            objects.push((from_json::object(value, path)?, path.to_owned()));
+            objects.push(Located {
+                object: from_json::object(value, path)?,
+                path: path.to_owned(),
+            });
         }
         Ok(())
     };

@@ -11,7 +11,7 @@ pub(crate) mod to_json;
 use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -21,8 +21,8 @@ use parking_lot::Mutex;
 use crate::bootstrap::canonical_name;
 use crate::client::XdsClient;
 use crate::error::{Error, ErrorKind};
-use crate::resource::{Listener, RouteConfiguration, Validator, pb};
-use crate::watch::{Watch, WatchSender};
+use crate::resource::{Listener, Resource, RouteConfiguration, Validator, pb};
+use crate::watch::{Watch, WatchSender, WatchState};
 
 /// A change is read once the files have stood still for this long, which outlasts an ordinary save.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -31,24 +31,37 @@ const RETRY_SPACING: u32 = 50;
 
 /// An [`XdsClient`] that serves the resources in some files, and reloads them when they change.
 ///
+/// ```no_run
+/// use xds_listener::{FileClient, Validator, XdsListener};
+///
+/// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+/// let client = FileClient::new(["listener.yaml", "routes.yaml"], Validator::default())?;
+/// let socket = tokio::net::TcpListener::bind("127.0.0.1:50051").await?;
+/// let listener = XdsListener::builder().build(socket, client)?;
+/// # Ok(()) }
+/// ```
+///
 /// Each socket gets the Listener whose *address* is its own, whatever that Listener's name. A save
-/// that cannot be read, or that has an invalid resource, changes nothing. See [`Resource::parse`](crate::Resource::parse)
+/// that cannot be read, or that has an invalid resource, changes nothing. See [`Resource::parse`]
 /// for the formats. Clones share one thread, which ends with the last of them.
 #[derive(Clone, Debug)]
 pub struct FileClient {
-    shared: Arc<Shared>,
+    shared: Arc<FileSet>,
+    /// Never sent on. The thread ends when every clone of it has been dropped.
     _running: mpsc::Sender<()>,
 }
 
+/// The files, as the clients and the thread that follows them share them.
 #[derive(Debug)]
-struct Shared {
+struct FileSet {
     paths: Vec<PathBuf>,
     validator: Validator,
-    state: Mutex<State>,
+    state: Mutex<Served>,
 }
 
+/// The last good content, and who watches it.
 #[derive(Debug, Default)]
-struct State {
+struct Served {
     content: Content,
     version: u64,
     /// Why the files as they stand are not in use.
@@ -71,21 +84,23 @@ impl FileClient {
         paths: impl IntoIterator<Item = impl Into<PathBuf>>,
         validator: Validator,
     ) -> Result<Self, Error> {
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(FileSet {
             paths: paths.into_iter().map(Into::into).collect(),
             validator,
             state: Mutex::default(),
         });
+        // Taken before the load, so that a save during the load counts as a change.
         let read_at = shared.fingerprint();
         let content = shared.load()?;
-        *shared.state.lock() = State {
+        *shared.state.lock() = Served {
             content,
             version: 1,
-            ..State::default()
+            ..Served::default()
         };
-        let ((running, stopped), theirs) = (mpsc::channel(), shared.clone());
-        let thread =
-            crate::util::thread::spawn("xds-files", move || theirs.follow(read_at, &stopped));
+        let (running, stopped) = mpsc::channel();
+        let files = shared.clone();
+        let follow = move || files.follow(read_at, &stopped);
+        let thread = crate::util::thread::spawn("xds-files", follow);
         thread.map_err(|cause| {
             Error::new(
                 ErrorKind::File,
@@ -129,35 +144,37 @@ impl XdsClient for FileClient {
     }
 }
 
-/// For each file its inode, size and times, or `None` if it is missing.
-type Fingerprint = Vec<Option<(u64, u64, [i64; 4])>>;
-
-impl Shared {
+impl FileSet {
     fn follow(&self, mut read_at: Fingerprint, stopped: &mpsc::Receiver<()>) {
         let mut seen = read_at.clone();
         // A failure may have a cause outside the files, such as a lack of descriptors.
-        let mut retry_at = None;
+        let mut retry_at: Option<Instant> = None;
         while stopped.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
             let before = std::mem::replace(&mut seen, self.fingerprint());
             let began = Instant::now();
             let is_due = seen != read_at || retry_at.is_some_and(|time| time <= began);
-            if seen != before || !is_due {
+            let stood_still = seen == before;
+            if !stood_still || !is_due {
                 continue;
             }
             let loaded = self.load();
-            if self.fingerprint() == seen {
-                read_at.clone_from(&seen);
-                retry_at = loaded
-                    .is_err()
-                    .then(|| began + began.elapsed() * RETRY_SPACING);
-                self.update(loaded);
+            // A save during the load may have been read in part.
+            if self.fingerprint() != seen {
+                continue;
             }
+            read_at.clone_from(&seen);
+            retry_at = match &loaded {
+                Ok(_) => None,
+                Err(_) => Some(began + began.elapsed() * RETRY_SPACING),
+            };
+            self.update(loaded);
         }
     }
 
     fn update(&self, loaded: Result<Content, Error>) {
         let problem = loaded.as_ref().err().cloned();
         let mut state = self.state.lock();
+        // A retry that fails in the same way is neither published nor logged again.
         if problem.is_some() && problem == state.problem {
             return;
         }
@@ -173,111 +190,157 @@ impl Shared {
     }
 
     fn fingerprint(&self) -> Fingerprint {
-        let of = |m: std::fs::Metadata| {
-            (
-                m.ino(),
-                m.len(),
-                [m.mtime(), m.mtime_nsec(), m.ctime(), m.ctime_nsec()],
-            )
-        };
-        self.paths
-            .iter()
-            .map(|path| std::fs::metadata(path).ok().map(of))
-            .collect()
+        self.paths.iter().map(|path| FileStamp::of(path)).collect()
     }
 
     fn load(&self) -> Result<Content, Error> {
-        let (mut content, earlier) = (
-            Content::default(),
-            self.state.lock().content.listeners.clone(),
-        );
+        let earlier = self.state.lock().content.listeners.clone();
+        let mut content = Content::default();
         for path in &self.paths {
             for resource in read::read_file(path, &self.validator)?.resources {
-                let (name, bytes) = (resource.name(), resource.bytes());
-                let mut add = || {
-                    resource.check_identity()?;
-                    let is_repeated = match pb::type_name(resource.type_url()) {
-                        pb::LISTENER => {
-                            let listener =
-                                self.validator.next_listener(bytes, earlier.get(name))?;
-                            content.listeners.insert(name.into(), listener).is_some()
-                        }
-                        pb::ROUTES => content
-                            .routes
-                            .insert(canonical_name(name), self.validator.routes(bytes)?)
-                            .is_some(),
-                        _ => false,
-                    };
-                    if is_repeated {
-                        Err(Error::new(ErrorKind::InvalidResource, "it is given twice"))
-                    } else {
-                        Ok(())
-                    }
-                };
-                add().map_err(|error| error.about(format_args!("{}: {name:?}", path.display())))?;
+                let name = resource.name();
+                content
+                    .add(&resource, &self.validator, earlier.get(name))
+                    .map_err(|error| error.about(format_args!("{}: {name:?}", path.display())))?;
             }
         }
         Ok(content)
     }
 }
 
-impl State {
+impl Served {
     fn update(&mut self, loaded: Result<Content, Error>) {
-        self.problem = loaded.map(|content| self.content = content).err();
-        self.version += u64::from(self.problem.is_none());
+        match loaded {
+            Ok(content) => {
+                self.content = content;
+                self.problem = None;
+                self.version += 1;
+            }
+            Err(error) => self.problem = Some(error),
+        }
         self.listeners.retain(|_, sender| sender.is_watched());
         self.routes.retain(|_, sender| sender.is_watched());
         // Routes first, so that a Listener finds the ones that were saved with it.
-        self.routes
-            .iter()
-            .for_each(|(name, sender)| self.publish_routes(name, sender));
-        self.listeners
-            .iter()
-            .for_each(|(bound, sender)| self.publish_listener(*bound, sender));
+        for (name, sender) in &self.routes {
+            self.publish_routes(name, sender);
+        }
+        for (bound, sender) in &self.listeners {
+            self.publish_listener(*bound, sender);
+        }
     }
 
     fn publish_listener(&self, bound: SocketAddr, sender: &WatchSender<Listener>) {
-        let all = self.content.listeners.values();
-        let for_this_socket: Vec<_> = all
-            .clone()
-            .filter(|listener| listener.check_address(bound).is_ok())
-            .collect();
-        let found = match for_this_socket[..] {
-            [only] => Ok(only.clone().with_version(&self.version.to_string())),
-            [] => Err(all
-                .filter(|listener| listener.parts.address.is_some())
-                .find_map(|listener| {
-                    listener
-                        .check_address(bound)
-                        .err()
-                        .map(|error| error.about(format_args!("{:?}", listener.name())))
-                })),
-            _ => Err(Some(Error::new(
-                ErrorKind::InvalidResource,
-                "several Listeners have this address",
-            ))),
-        };
-        self.publish(found, sender);
+        let version = self.version.to_string();
+        let found = self.content.listener_for(bound);
+        let versioned = found.map(|listener| listener.clone().with_version(&version));
+        self.publish(versioned, sender);
     }
 
     fn publish_routes(&self, name: &str, sender: &WatchSender<RouteConfiguration>) {
-        let found = self
-            .content
-            .routes
-            .get(&canonical_name(name))
-            .map(|routes| routes.clone().with_version(&self.version.to_string()));
-        self.publish(found.ok_or(None), sender);
+        let version = self.version.to_string();
+        let versioned = match self.content.routes.get(&canonical_name(name)) {
+            Some(routes) => Ok(routes.clone().with_version(&version)),
+            None => Err(not_found()),
+        };
+        self.publish(versioned, sender);
     }
 
-    fn publish<T>(&self, found: Result<T, Option<Error>>, sender: &WatchSender<T>) {
-        sender.set(match found {
-            Ok(resource) => crate::watch::WatchState::Ready {
+    fn publish<T>(&self, found: Result<T, Error>, sender: &WatchSender<T>) {
+        let state = match found {
+            Ok(resource) => WatchState::Ready {
                 resource,
                 ambient_error: self.problem.clone(),
             },
-            Err(why) => crate::watch::WatchState::Failed(
-                why.unwrap_or_else(|| Error::new(ErrorKind::NotFound, "no file has it")),
-            ),
-        });
+            Err(error) => WatchState::Failed(error),
+        };
+        sender.set(state);
+    }
+}
+
+impl Content {
+    /// `earlier` is the Listener of the same name in the last good content.
+    fn add(
+        &mut self,
+        resource: &Resource,
+        validator: &Validator,
+        earlier: Option<&Listener>,
+    ) -> Result<(), Error> {
+        resource.check_identity()?;
+        let name = resource.name();
+        let is_repeated = match pb::type_name(resource.type_url()) {
+            pb::LISTENER => {
+                let listener = validator.next_listener(resource.bytes(), earlier)?;
+                self.listeners.insert(name.into(), listener).is_some()
+            }
+            pb::ROUTES => {
+                let routes = validator.routes(resource.bytes())?;
+                self.routes.insert(canonical_name(name), routes).is_some()
+            }
+            _ => false,
+        };
+        if is_repeated {
+            return Err(Error::new(ErrorKind::InvalidResource, "it is given twice"));
+        }
+        Ok(())
+    }
+
+    fn listener_for(&self, bound: SocketAddr) -> Result<&Listener, Error> {
+        let fitting: Vec<_> = self
+            .listeners
+            .values()
+            .filter(|listener| listener.check_address(bound).is_ok())
+            .collect();
+        match fitting[..] {
+            [only] => Ok(only),
+            [] => Err(self.why_no_listener(bound)),
+            _ => Err(Error::new(
+                ErrorKind::InvalidResource,
+                "several Listeners have this address",
+            )),
+        }
+    }
+
+    /// Says what the first server Listener is for instead, if there is one.
+    fn why_no_listener(&self, bound: SocketAddr) -> Error {
+        for listener in self.listeners.values() {
+            if listener.parts.address.is_some()
+                && let Err(mismatch) = listener.check_address(bound)
+            {
+                return mismatch.about(format_args!("{:?}", listener.name()));
+            }
+        }
+        not_found()
+    }
+}
+
+fn not_found() -> Error {
+    Error::new(ErrorKind::NotFound, "no file has it")
+}
+
+/// A stamp for each file, or `None` if it is missing.
+type Fingerprint = Vec<Option<FileStamp>>;
+
+/// What changes when a file is written or replaced.
+#[derive(Clone, PartialEq)]
+struct FileStamp {
+    inode: u64,
+    size: u64,
+    mtime: i64,
+    mtime_nsec: i64,
+    ctime: i64,
+    ctime_nsec: i64,
+}
+
+impl FileStamp {
+    fn of(path: &Path) -> Option<Self> {
+        let metadata = std::fs::metadata(path).ok()?;
+        Some(Self {
+            inode: metadata.ino(),
+            size: metadata.len(),
+            mtime: metadata.mtime(),
+            mtime_nsec: metadata.mtime_nsec(),
+            ctime: metadata.ctime(),
+            ctime_nsec: metadata.ctime_nsec(),
+        })
     }
 }

@@ -17,10 +17,9 @@ pub(crate) fn any(type_url: &str, bytes: &[u8], depth: usize) -> Result<Value, S
         if depth == MAX_NESTED_ANYS {
             return Err(format!("more than {MAX_NESTED_ANYS} levels of Any"));
         }
-        object = fields(
-            DynamicMessage::decode(descriptor, bytes).map_err(|e| format!("{type_url}: {e}"))?,
-            depth + 1,
-        )?;
+        let message =
+            DynamicMessage::decode(descriptor, bytes).map_err(|e| format!("{type_url}: {e}"))?;
+        object = fields(message, depth + 1)?;
     }
     object.insert("@type".into(), type_url.into());
     Ok(object.into())
@@ -28,11 +27,13 @@ pub(crate) fn any(type_url: &str, bytes: &[u8], depth: usize) -> Result<Value, S
 
 fn fields(mut message: DynamicMessage, depth: usize) -> Result<Map<String, Value>, String> {
     let mut object = Map::new();
-    let ours = message
+    // These are taken out of the message, so that `prost-reflect` writes only the rest.
+    let ours: Vec<_> = message
         .fields()
         .filter(|(_, value)| holds_messages(value))
-        .map(|(field, _)| field);
-    for field in ours.collect::<Vec<_>>() {
+        .map(|(field, _)| field)
+        .collect();
+    for field in ours {
         if let Some(value) = message.take_field(&field) {
             object.insert(field.json_name().into(), convert(value, depth)?);
         }
@@ -65,13 +66,12 @@ fn convert(value: Field, depth: usize) -> Result<Value, String> {
         Field::Message(message) => fields(message, depth).map(Value::Object),
         Field::List(items) => items.into_iter().map(|item| convert(item, depth)).collect(),
         Field::Map(entries) => {
-            let entry = |(key, value): (prost_reflect::MapKey, _)| {
-                Ok((
-                    key.as_str().unwrap_or_default().to_owned(),
-                    convert(value, depth)?,
-                ))
-            };
-            entries.into_iter().map(entry).collect()
+            let mut object = Map::new();
+            for (key, value) in entries {
+                let key = key.as_str().unwrap_or_default().to_owned();
+                object.insert(key, convert(value, depth)?);
+            }
+            Ok(Value::Object(object))
         }
         _ => Ok(Value::Null),
     }

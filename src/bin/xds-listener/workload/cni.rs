@@ -3,9 +3,10 @@
 use std::net::IpAddr;
 
 use serde::Deserialize;
+use serde_json::Value;
 use xds_listener::tooling::{convert_json, parse_json};
 
-use super::{Strings, Workload, or_empty};
+use super::{Strings, TcpPort, Workload, or_empty};
 
 const CACHE_KIND: &str = "cniCacheV1";
 
@@ -16,7 +17,7 @@ struct Cache {
     cni_args: Vec<(String, String)>,
     #[serde(default, deserialize_with = "or_empty")]
     capability_args: Capabilities,
-    result: serde_json::Value,
+    result: Value,
 }
 
 #[derive(Default, Deserialize)]
@@ -44,8 +45,8 @@ struct PortMapping {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
-struct Outcome {
+#[serde(default, expecting = "struct Outcome")]
+struct PluginResult {
     ip4: Option<OldAddress>,
     ip6: Option<OldAddress>,
     #[serde(deserialize_with = "or_empty")]
@@ -75,102 +76,62 @@ struct Interface {
 pub(crate) fn cni_result(text: &str) -> Result<Workload, String> {
     let document = parse_json(text)?;
     match document.get("kind") {
-        None => {
-            return Ok(Workload {
-                addresses: addresses(&document)?,
-                ..Workload::default()
+        None => Ok(Workload {
+            addresses: addresses(&document)?,
+            ..Workload::default()
+        }),
+        Some(kind) if kind == CACHE_KIND => from_cache(convert_json(&document)?),
+        Some(kind) => Err(format!(
+            "kind: {kind} is not supported; only {CACHE_KIND} is"
+        )),
+    }
+}
+
+fn from_cache(cache: Cache) -> Result<Workload, String> {
+    let argument = |wanted: &str| {
+        let last = cache.cni_args.iter().rfind(|(key, _)| key == wanted);
+        last.map(|(_, value)| value.clone())
+    };
+    let mut ports = Vec::new();
+    for mapping in &cache.capability_args.ports {
+        if mapping.protocol.is_empty() || mapping.protocol.eq_ignore_ascii_case("tcp") {
+            ports.push(TcpPort {
+                container: mapping.container_port,
+                host: Some(mapping.host_port),
             });
         }
-        Some(kind) if kind != CACHE_KIND => {
-            return Err(format!(
-                "kind: {kind} is not supported; only {CACHE_KIND} is"
-            ));
-        }
-        Some(_) => {}
     }
-    let cache: Cache = convert_json(&document)?;
-    let argument = |key: &str| {
-        cache
-            .cni_args
-            .iter()
-            .rfind(|pair| pair.0 == key)
-            .map(|pair| pair.1.clone())
-    };
-    let tcp = cache
-        .capability_args
-        .ports
-        .iter()
-        .filter(|port| port.protocol.is_empty() || port.protocol.eq_ignore_ascii_case("tcp"));
     Ok(Workload {
         name: argument("K8S_POD_NAME"),
         namespace: argument("K8S_POD_NAMESPACE"),
         addresses: addresses(&cache.result).map_err(|cause| format!("result: {cause}"))?,
-        ports: tcp
-            .map(|port| (port.container_port, Some(port.host_port)))
-            .collect(),
+        ports,
         annotations: cache.capability_args.annotations,
         labels: Strings::new(),
     })
 }
 
-fn addresses(result: &serde_json::Value) -> Result<Vec<IpAddr>, String> {
+fn addresses(result: &Value) -> Result<Vec<IpAddr>, String> {
     if let Some(code) = result.get("code") {
-        return Err(format!(
-            "it records a failure, code {code}: {}",
-            result["msg"]
-        ));
+        let message = &result["msg"];
+        return Err(format!("it records a failure, code {code}: {message}"));
     }
-    let version = result
-        .get("cniVersion")
-        .filter(|version| !version.is_null());
-    let is_old = match version.map_or(Some(""), serde_json::Value::as_str) {
-        // With no version, the fields tell.
-        Some("") => result.get("ips").is_none(),
-        Some("0.1.0" | "0.2.0") => true,
-        Some("0.3.0" | "0.3.1" | "0.4.0" | "1.0.0" | "1.1.0") => false,
-        _ => {
-            return Err(format!(
-                "cniVersion {} is not supported; 0.1.0 to 1.1.0 are",
-                result["cniVersion"]
-            ));
-        }
+    let is_old = has_old_layout(result)?;
+    let result: PluginResult = convert_json(result)?;
+    let ranges = if is_old {
+        old_ranges(&result)
+    } else {
+        pod_ranges(&result)?
     };
-    let outcome: Outcome = convert_json(result)?;
-    let mut ranges: Vec<_> = outcome
-        .ip4
-        .iter()
-        .chain(&outcome.ip6)
-        .filter(|_| is_old)
-        .map(|old| &old.ip)
-        .collect();
-    for (index, entry) in outcome.ips.iter().enumerate().filter(|_| !is_old) {
-        let interface = entry
-            .interface
-            .and_then(|at| usize::try_from(at).ok())
-            .map(|at| {
-                outcome.interfaces.get(at).ok_or(format!(
-                    "ips[{index}].interface: there is no interface {at}"
-                ))
-            });
-        // An interface with no sandbox is the host's.
-        if interface
-            .transpose()?
-            .is_none_or(|interface| !interface.sandbox.is_empty())
-        {
-            ranges.push(&entry.address);
+    let mut found = Vec::new();
+    for range in ranges {
+        let Ok(network) = range.parse::<ipnet::IpNet>() else {
+            return Err(format!("{range:?} is not in CIDR form"));
+        };
+        if !network.addr().is_loopback() {
+            found.push(network.addr());
         }
     }
-    let parse = |range: &String| {
-        range
-            .parse::<ipnet::IpNet>()
-            .map(|range| range.addr())
-            .map_err(|_| format!("{range:?} is not in CIDR form"))
-    };
-    let mut found = ranges
-        .into_iter()
-        .map(parse)
-        .collect::<Result<Vec<_>, _>>()?;
-    found.retain(|address| !address.is_loopback());
     if found.is_empty() {
         let field = if is_old { "ip4 or ip6" } else { "ips" };
         return Err(format!(
@@ -178,4 +139,44 @@ fn addresses(result: &serde_json::Value) -> Result<Vec<IpAddr>, String> {
         ));
     }
     Ok(found)
+}
+
+/// Whether the addresses are in `ip4` and `ip6`, and not in `ips`.
+fn has_old_layout(result: &Value) -> Result<bool, String> {
+    let version = &result["cniVersion"];
+    // With no version, the fields tell.
+    if version.is_null() || version.as_str() == Some("") {
+        return Ok(result.get("ips").is_none());
+    }
+    match version.as_str() {
+        Some("0.1.0" | "0.2.0") => Ok(true),
+        Some("0.3.0" | "0.3.1" | "0.4.0" | "1.0.0" | "1.1.0") => Ok(false),
+        _ => Err(format!(
+            "cniVersion {version} is not supported; 0.1.0 to 1.1.0 are"
+        )),
+    }
+}
+
+fn old_ranges(result: &PluginResult) -> Vec<&str> {
+    let both = result.ip4.iter().chain(&result.ip6);
+    both.map(|old| old.ip.as_str()).collect()
+}
+
+fn pod_ranges(result: &PluginResult) -> Result<Vec<&str>, String> {
+    let mut ranges = Vec::new();
+    for (index, entry) in result.ips.iter().enumerate() {
+        if let Some(at) = entry.interface.and_then(|at| usize::try_from(at).ok()) {
+            let Some(interface) = result.interfaces.get(at) else {
+                return Err(format!(
+                    "ips[{index}].interface: there is no interface {at}"
+                ));
+            };
+            // An interface with no sandbox is the host's.
+            if interface.sandbox.is_empty() {
+                continue;
+            }
+        }
+        ranges.push(entry.address.as_str());
+    }
+    Ok(ranges)
 }

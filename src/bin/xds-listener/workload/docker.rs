@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use xds_listener::tooling::{convert_json, parse_json};
 
-use super::{Strings, Workload, or_empty};
+use super::{Strings, TcpPort, Workload, or_empty};
 
 /// cri-dockerd adds these, each after `io.kubernetes.`.
 const RUNTIME_LABELS: [&str; 7] = [
@@ -32,12 +32,12 @@ const IMAGE_FIELDS: [&str; 6] = [
 #[derive(Deserialize)]
 struct Image {
     #[serde(default, alias = "Config", deserialize_with = "or_empty")]
-    config: Config,
+    config: RunConfig,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-struct Config {
+#[serde(default, rename_all = "PascalCase", expecting = "struct Config")]
+struct RunConfig {
     #[serde(deserialize_with = "or_empty")]
     labels: Strings,
     /// Only a manifest has one here: its `config` points to the configuration.
@@ -50,7 +50,7 @@ struct Config {
 struct Container {
     #[serde(default, deserialize_with = "or_empty")]
     name: String,
-    config: Config,
+    config: RunConfig,
     #[serde(default, deserialize_with = "or_empty")]
     host_config: HostConfig,
     network_settings: NetworkSettings,
@@ -98,10 +98,10 @@ pub(crate) fn image_config(text: &str) -> Result<Workload, String> {
         return Err("this describes a container, not an image; give it to --docker-inspect".into());
     }
     // An image may have no `config`, but then something else must show that it is one.
-    if !IMAGE_FIELDS
+    let is_image = IMAGE_FIELDS
         .iter()
-        .any(|field| document.get(field).is_some())
-    {
+        .any(|field| document.get(field).is_some());
+    if !is_image {
         return Err("it has neither config nor rootfs, so it is no image's configuration".into());
     }
     let Image { config } = convert_json(&document)?;
@@ -116,10 +116,9 @@ pub(crate) fn image_config(text: &str) -> Result<Workload, String> {
 
 pub(crate) fn docker_inspect(text: &str) -> Result<Workload, String> {
     let container: Container = convert_json(&only_object(text)?)?;
-    let name =
-        Some(container.name.trim_start_matches('/').to_owned()).filter(|name| !name.is_empty());
+    let name = container.name.trim_start_matches('/');
     let mut workload = Workload {
-        name,
+        name: (!name.is_empty()).then(|| name.to_owned()),
         labels: container.config.labels,
         ..Workload::default()
     };
@@ -128,67 +127,83 @@ pub(crate) fn docker_inspect(text: &str) -> Result<Workload, String> {
     }
 
     workload.addresses = addresses(&container.network_settings)?;
-    for (port, bindings) in container
-        .network_settings
-        .ports
-        .iter()
-        .chain(&container.host_config.port_bindings)
-    {
-        let (number, protocol) = port.split_once('/').unwrap_or((port, "tcp"));
-        let bound = number
-            .parse()
-            .map_err(|_| format!("{port:?} is not a port"))?;
-        if protocol == "tcp" {
-            // An empty host port, or a range of them, is only a request.
-            let published = bindings
-                .iter()
-                .flatten()
-                .map(|binding| binding.host_port.parse().ok());
-            workload
-                .ports
-                .extend(published.chain([None]).map(|host| (bound, host)));
+    workload.ports = tcp_ports(&container.network_settings.ports)?;
+    let requested = tcp_ports(&container.host_config.port_bindings)?;
+    workload.ports.extend(requested);
+    Ok(workload)
+}
+
+/// cri-dockerd keeps a pod's name, namespace and annotations among the container's labels.
+fn split_pod_labels(workload: &mut Workload) {
+    for (key, value) in std::mem::take(&mut workload.labels) {
+        if let Some(annotation) = key.strip_prefix("annotation.") {
+            workload.annotations.insert(annotation.into(), value);
+            continue;
+        }
+        match key.strip_prefix("io.kubernetes.") {
+            Some("pod.name") => workload.name = Some(value),
+            Some("pod.namespace") => workload.namespace = Some(value),
+            Some(own) if RUNTIME_LABELS.contains(&own) => {}
+            _ => {
+                workload.labels.insert(key, value);
+            }
         }
     }
-    Ok(workload)
 }
 
 /// IPv4 first, since the first address is the primary one.
 fn addresses(settings: &NetworkSettings) -> Result<Vec<IpAddr>, String> {
-    let named = settings
-        .networks
-        .iter()
-        .map(|(name, network)| (format!("NetworkSettings.Networks.{name}"), network));
     let mut addresses = Vec::new();
-    for (place, network) in named.chain([("NetworkSettings".into(), &settings.default_network)]) {
-        for text in [&network.v4, &network.v6]
-            .into_iter()
-            .filter(|text| !text.is_empty())
-        {
-            let address = text
-                .parse()
-                .map_err(|_| format!("{place}: {text:?} is not an IP address"))?;
-            if !addresses.contains(&address) {
-                addresses.push(address);
-            }
-        }
+    for (name, network) in &settings.networks {
+        let place = format!("NetworkSettings.Networks.{name}");
+        add_addresses(&mut addresses, network, &place)?;
     }
+    add_addresses(&mut addresses, &settings.default_network, "NetworkSettings")?;
     addresses.sort_by_key(IpAddr::is_ipv6);
     Ok(addresses)
 }
 
-fn split_pod_labels(workload: &mut Workload) {
-    for (key, value) in std::mem::take(&mut workload.labels) {
-        match (
-            key.strip_prefix("annotation."),
-            key.strip_prefix("io.kubernetes."),
-        ) {
-            (Some(annotation), _) => _ = workload.annotations.insert(annotation.into(), value),
-            (_, Some("pod.name")) => workload.name = Some(value),
-            (_, Some("pod.namespace")) => workload.namespace = Some(value),
-            (_, Some(own)) if RUNTIME_LABELS.contains(&own) => {}
-            _ => _ = workload.labels.insert(key, value),
+fn add_addresses(
+    addresses: &mut Vec<IpAddr>,
+    network: &Network,
+    place: &str,
+) -> Result<(), String> {
+    for text in [&network.v4, &network.v6] {
+        if text.is_empty() {
+            continue;
+        }
+        let Ok(address) = text.parse::<IpAddr>() else {
+            return Err(format!("{place}: {text:?} is not an IP address"));
+        };
+        if !addresses.contains(&address) {
+            addresses.push(address);
         }
     }
+    Ok(())
+}
+
+fn tcp_ports(ports: &Ports) -> Result<Vec<TcpPort>, String> {
+    let mut found = Vec::new();
+    for (port, bindings) in ports {
+        let (number, protocol) = port.split_once('/').unwrap_or((port, "tcp"));
+        let Ok(container) = number.parse::<u16>() else {
+            return Err(format!("{port:?} is not a port"));
+        };
+        if protocol != "tcp" {
+            continue;
+        }
+        for binding in bindings.iter().flatten() {
+            // An empty host port, or a range of them, is only a request.
+            let host = binding.host_port.parse().ok();
+            found.push(TcpPort { container, host });
+        }
+        // It is the container's port even if it has no binding.
+        found.push(TcpPort {
+            container,
+            host: None,
+        });
+    }
+    Ok(found)
 }
 
 /// `docker inspect` prints a list.

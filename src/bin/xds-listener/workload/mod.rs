@@ -30,8 +30,14 @@ pub(crate) struct Workload {
     pub(crate) annotations: Strings,
     /// The primary one first.
     pub(crate) addresses: Vec<IpAddr>,
-    /// Each TCP port of the container, and the host port that it is published as, if any.
-    pub(crate) ports: Vec<(u16, Option<u16>)>,
+    pub(crate) ports: Vec<TcpPort>,
+}
+
+#[derive(Debug)]
+pub(crate) struct TcpPort {
+    container: u16,
+    /// The host's port that it is published as, if any.
+    host: Option<u16>,
 }
 
 impl Workload {
@@ -49,21 +55,21 @@ impl Workload {
 
     /// What the labels say about the build.
     pub(crate) fn build(&self) -> Strings {
-        let facts = BUILD_LABELS.into_iter().filter_map(|(key, older)| {
+        let mut facts = Strings::new();
+        for (key, older_key) in BUILD_LABELS {
             let current = self.labels.get(&format!("org.opencontainers.image.{key}"));
-            Some((
-                key.to_owned(),
-                current
-                    .or(self.labels.get(&format!("org.label-schema.{older}")))?
-                    .clone(),
-            ))
-        });
-        facts.collect()
+            let older = self.labels.get(&format!("org.label-schema.{older_key}"));
+            if let Some(value) = current.or(older) {
+                facts.insert(key.to_owned(), value.clone());
+            }
+        }
+        facts
     }
 
     /// Why `listen` is probably not what the process binds.
     pub(crate) fn doubts_about(&self, listen: SocketAddr) -> Vec<String> {
-        let (ip, port, mut doubts) = (listen.ip().to_canonical(), listen.port(), Vec::new());
+        let mut doubts = Vec::new();
+        let ip = listen.ip().to_canonical();
         if !(ip.is_unspecified() || ip.is_loopback() || self.addresses.contains(&ip)) {
             doubts.push(match &self.addresses[..] {
                 [] => format!(
@@ -74,10 +80,12 @@ impl Workload {
                 ),
             });
         }
-        let published = self.ports.iter().find(|(_, host)| *host == Some(port));
-        if let Some((bound, _)) =
-            published.filter(|_| self.ports.iter().all(|(bound, _)| *bound != port))
-        {
+
+        let port = listen.port();
+        let is_container_port = self.ports.iter().any(|known| known.container == port);
+        let published = self.ports.iter().find(|known| known.host == Some(port));
+        if !is_container_port && let Some(published) = published {
+            let bound = published.container;
             doubts.push(format!(
                 "--listen: {port} is the host's port; the server binds {bound}, which names its Listener"
             ));

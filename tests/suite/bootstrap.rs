@@ -12,7 +12,11 @@ fn load(fields: Value) -> Result<Bootstrap, Error> {
 }
 
 fn of_server(fields: Value) -> Value {
-    json!({"xds_servers": [with(json!({"server_uri": "host:1", "channel_creds": [{"type": "insecure"}]}), fields)]})
+    let server = with(
+        json!({"server_uri": "host:1", "channel_creds": [{"type": "insecure"}]}),
+        fields,
+    );
+    json!({"xds_servers": [server]})
 }
 
 #[test]
@@ -41,9 +45,12 @@ fn errors_name_the_field_and_the_cause() {
             "xds_servers[0].channel_creds: it is missing",
         ),
         (
-            of_server(
-                json!({"channel_creds": [{"type": "tls", "config": {"certificate_file": "a"}}, {"type": "insecure"}]}),
-            ),
+            of_server(json!({
+                "channel_creds": [
+                    {"type": "tls", "config": {"certificate_file": "a"}},
+                    {"type": "insecure"},
+                ],
+            })),
             "channel_creds[0].config: ",
         ),
         (
@@ -66,7 +73,9 @@ fn errors_name_the_field_and_the_cause() {
         (every(json!("0s")), "refresh_interval: "),
         (every(json!(60)), "refresh_interval: "),
         (
-            json!({"authorities": {"a": {"client_listener_resource_name_template": "xdstp://b/%s"}}}),
+            json!({
+                "authorities": {"a": {"client_listener_resource_name_template": "xdstp://b/%s"}},
+            }),
             "must start with xdstp://a/",
         ),
         (
@@ -76,10 +85,8 @@ fn errors_name_the_field_and_the_cause() {
     ] {
         assert_has(load(fields).expect_err(expected), &[expected]);
     }
-    assert_has(
-        Bootstrap::from_json("{\"node\": {}, \"node\": {}}").unwrap_err(),
-        &["\"node\" appears twice", "line 1"],
-    );
+    let error = Bootstrap::from_json("{\"node\": {}, \"node\": {}}").unwrap_err();
+    assert_has(error, &["\"node\" appears twice", "line 1"]);
 }
 
 #[test]
@@ -98,51 +105,45 @@ fn every_form_of_target_and_unknown_things_load() {
     ] {
         let server =
             of_server(json!({"server_uri": uri, "server_features": [1, {}, "new"], "new": 1}));
-        assert!(
-            load(with(
-                server,
-                json!({"certificate_providers": {"p": {"plugin_name": "new"}}})
-            ))
-            .is_ok(),
-            "{uri}"
+        let fields = with(
+            server,
+            json!({"certificate_providers": {"p": {"plugin_name": "new"}}}),
         );
+        assert!(load(fields).is_ok(), "{uri}");
     }
 }
 
 #[test]
 fn bootstrap_as_people_save_it_is_the_same_bootstrap() {
-    let (folder, clean) = (
-        tempfile::tempdir().unwrap(),
-        Bootstrap::from_file("tests/fixtures/bootstrap/fallback.json").unwrap(),
+    let folder = tempfile::tempdir().unwrap();
+    let clean = Bootstrap::from_file("tests/fixtures/bootstrap/fallback.json").unwrap();
+    let document = with(
+        fixture("bootstrap/fallback.json"),
+        json!({"authorities": null}),
     );
-    let text = format!(
-        "{:#}",
-        with(
-            fixture("bootstrap/fallback.json"),
-            json!({"authorities": null})
-        )
-    );
-    let camel = [
+    let text = format!("{document:#}");
+    let spellings = [
         ("xds_servers", "xdsServers"),
         ("server_uri", "serverUri"),
         ("sub_zone", "subZone"),
         ("ca_certificate_file", "caCertificateFile"),
     ];
-    let camel = camel.iter().fold(text.clone(), |text, (snake, camel)| {
-        text.replace(snake, camel)
-    });
-    for saved in as_people_save(&text).into_iter().chain([camel.into()]) {
-        assert_eq!(
-            Bootstrap::from_file(write(&folder, "b.json", saved)).unwrap(),
-            clean
-        );
+    let mut camel = text.clone();
+    for (snake_case, camel_case) in spellings {
+        camel = camel.replace(snake_case, camel_case);
     }
+
+    for saved in as_people_save(&text).into_iter().chain([camel.into()]) {
+        let file = write(&folder, "b.json", saved);
+        assert_eq!(Bootstrap::from_file(file).unwrap(), clean);
+    }
+
+    // UTF-16 with no byte order mark, and Latin-1.
     let unmarked: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
     for saved in [unmarked, b"{\"node\": {\"id\": \"caf\xe9\"}}".into()] {
-        assert_has(
-            Bootstrap::from_file(write(&folder, "b.json", saved)).unwrap_err(),
-            &["b.json", "save it as UTF-8"],
-        );
+        let file = write(&folder, "b.json", saved);
+        let error = Bootstrap::from_file(file).unwrap_err();
+        assert_has(error, &["b.json", "save it as UTF-8"]);
     }
 }
 
@@ -151,57 +152,42 @@ async fn template_is_needed_at_the_start_unless_code_names_the_listener_and_prov
 {
     let plane = ControlPlane::start().await.unwrap();
     let client = || {
-        crate::ads::builder(&bootstrap(
-            plane.server_uri(),
-            json!({"server_listener_resource_name_template": null}),
-        ))
+        let no_template = json!({"server_listener_resource_name_template": null});
+        crate::ads::builder(&bootstrap(plane.server_uri(), no_template))
     };
-    assert_has(
-        XdsListener::new(bind("127.0.0.1:0"), client().build().unwrap()).unwrap_err(),
-        &["server_listener_resource_name_template"],
-    );
-    let (address, _) = serve(
-        client().listener_name(|_| "mine".into()).build().unwrap(),
-        "127.0.0.1:0",
-    );
+    let error = XdsListener::new(bind("127.0.0.1:0"), client().build().unwrap()).unwrap_err();
+    assert_has(error, &["server_listener_resource_name_template"]);
+
+    let named = client().listener_name(|_| "mine".into()).build().unwrap();
+    let (address, _) = serve(named, "127.0.0.1:0");
     let reply = async |chain| {
-        plane
-            .reply(&plane.set(ListenerSpec::new(address).name("mine").chain(chain)))
-            .await
+        let spec = ListenerSpec::new(address).name("mine").chain(chain);
+        plane.reply(&plane.set(spec)).await
     };
     assert_eq!(reply(ChainSpec::new("a")).await, Ok(()));
-    assert_has(
-        reply(ChainSpec::new("a").tls("default")).await.unwrap_err(),
-        &["certificate_providers"],
-    );
+
+    let nack = reply(ChainSpec::new("a").tls("default")).await.unwrap_err();
+    assert_has(nack, &["certificate_providers"]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn server_can_wait_for_a_bootstrap_that_is_written_late() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, text) = (
-        folder.path().join("late.json"),
-        bootstrap("host:1", json!({})).to_string(),
-    );
-    assert_has(
-        Bootstrap::wait_for_file(&path, 5 * SECOND)
-            .await
-            .unwrap_err(),
-        &["after waiting 5s", "late.json"],
-    );
+    let path = folder.path().join("late.json");
+    let text = bootstrap("host:1", json!({})).to_string();
+    let error = Bootstrap::wait_for_file(&path, 5 * SECOND)
+        .await
+        .unwrap_err();
+    assert_has(error, &["after waiting 5s", "late.json"]);
+
     let agent = async {
         for written in [&text[..10], &text] {
             tokio::time::sleep(10 * SECOND).await;
             write(&folder, "late.json", written);
         }
     };
-    assert_eq!(
-        tokio::join!(Bootstrap::wait_for_file(&path, 60 * SECOND), agent)
-            .0
-            .unwrap()
-            .node_id(),
-        "test-node"
-    );
+    let (loaded, ()) = tokio::join!(Bootstrap::wait_for_file(&path, 60 * SECOND), agent);
+    assert_eq!(loaded.unwrap().node_id(), "test-node");
 }
 
 #[tokio::test]
@@ -213,18 +199,16 @@ async fn from_env_gives_the_whole_process_one_client_and_an_empty_variable_is_un
         socket.display()
     );
     let None = in_child(&shell) else {
-        return std::fs::remove_file(socket).unwrap();
+        std::fs::remove_file(socket).unwrap();
+        return;
     };
+
     let plane = ControlPlane::start_unix(std::env::var("SOCKET").unwrap())
         .await
         .unwrap();
     for _ in 0..2 {
-        crate::ads::push(
-            &plane,
-            &serve(AdsClient::from_env().unwrap(), "127.0.0.1:0").1,
-            "a",
-        )
-        .await;
+        let (_, handle) = serve(AdsClient::from_env().unwrap(), "127.0.0.1:0");
+        crate::ads::push(&plane, &handle, "a").await;
     }
     assert_eq!(plane.streams_opened(), 1);
 }
@@ -232,24 +216,20 @@ async fn from_env_gives_the_whole_process_one_client_and_an_empty_variable_is_un
 #[tokio::test]
 async fn wait_from_env_waits_for_the_file_that_the_variable_names() {
     let folder = tempfile::tempdir().unwrap();
-    if in_child(&format!(
+    let shell = format!(
         "export GRPC_XDS_BOOTSTRAP={}/late.json",
         folder.path().display()
-    ))
-    .is_some()
-    {
+    );
+    if in_child(&shell).is_some() {
         return;
     }
+
     let mut waiting = std::pin::pin!(Bootstrap::wait_from_env(60 * SECOND));
-    assert!(
-        tokio::time::timeout(SECOND / 10, &mut waiting)
-            .await
-            .is_err()
-    );
-    std::fs::write(
-        std::env::var("GRPC_XDS_BOOTSTRAP").unwrap(),
-        bootstrap("127.0.0.1:1", json!({})).to_string(),
-    )
-    .unwrap();
+    let too_early = tokio::time::timeout(SECOND / 10, &mut waiting).await;
+    assert!(too_early.is_err());
+
+    let path = std::env::var("GRPC_XDS_BOOTSTRAP").unwrap();
+    let text = bootstrap("127.0.0.1:1", json!({})).to_string();
+    std::fs::write(path, text).unwrap();
     assert_eq!(waiting.await.unwrap().node_id(), "test-node");
 }

@@ -46,16 +46,12 @@ fn issue(mut params: CertificateParams, name: &str, parent: Option<&Issued>, edi
 fn authority(parent: Option<&Issued>, edit: Edit) -> Issued {
     let mut params = CertificateParams::default();
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    issue(
-        params,
-        if parent.is_none() {
-            "root"
-        } else {
-            "intermediate"
-        },
-        parent,
-        edit,
-    )
+    let name = if parent.is_none() {
+        "root"
+    } else {
+        "intermediate"
+    };
+    issue(params, name, parent, edit)
 }
 
 fn workload(parent: Option<&Issued>, edit: Edit) -> Issued {
@@ -69,10 +65,10 @@ fn workload(parent: Option<&Issued>, edit: Edit) -> Issued {
 /// `NameConstraints` with one subtree of URIs, which rcgen cannot write. `list` is 0 to permit and 1 to exclude.
 fn constrain_uris(params: &mut CertificateParams, list: u8, domain: &str) {
     let wrap = |tag: u8, content: Vec<u8>| [vec![tag, content.len() as u8], content].concat();
-    let der = wrap(
-        0x30,
-        wrap(0xa0 + list, wrap(0x30, wrap(0x86, domain.into()))),
-    );
+    let uri = wrap(0x86, domain.into());
+    let subtree = wrap(0x30, uri);
+    let subtrees = wrap(0xa0 + list, subtree);
+    let der = wrap(0x30, subtrees);
     params
         .custom_extensions
         .push(CustomExtension::from_oid_content(&[2, 5, 29, 30], der));
@@ -96,12 +92,11 @@ impl Trusting {
     async fn start() -> Self {
         let roots = WatchSender::new();
         let validator = Validator::builder().certificate_provider("roots", Rotating(roots.clone()));
-        let rig = Setup {
+        let setup = Setup {
             validator,
             ..Setup::default()
-        }
-        .start()
-        .await;
+        };
+        let rig = setup.start().await;
         rig.apply_chain(ChainSpec::new("a").mtls_with_roots("default", "roots"))
             .await;
         Self { rig, roots }
@@ -141,6 +136,8 @@ async fn unsound_paths_are_refused_and_the_log_says_why() {
             excluded_subtrees: Vec::new(),
         });
     };
+
+    // The edits to the root, to the intermediate if any and to the leaf, and the logged cause.
     let rows: [(Edit, Option<Edit>, Edit, &str); 15] = [
         (EXPIRED, None, AS_USUAL, "root \"CN=root\": it expired"),
         (
@@ -218,6 +215,7 @@ async fn unsound_paths_are_refused_and_the_log_says_why() {
             "issue it with CA:FALSE",
         ),
     ];
+
     let logs = Logs::capture();
     for (root, intermediate, leaf, cause) in rows {
         // A server for each, since the log of one is throttled.
@@ -247,6 +245,8 @@ async fn sound_paths_are_accepted() {
     };
     let many_roots =
         authority(None, long_name).pem.repeat(400) + &authority(None, EXPIRED).pem + &root;
+
+    // Each row is the trusted roots and the client's certificate.
     let rows = [
         under(
             |it| it.is_ca = IsCa::Ca(BasicConstraints::Constrained(1)),
@@ -270,14 +270,13 @@ async fn sound_paths_are_accepted() {
         pinned(|it| it.is_ca = IsCa::Ca(BasicConstraints::Unconstrained)),
         (many_roots, leaf),
     ];
+
     let server = Trusting::start().await;
     for (row, (roots, leaf)) in rows.iter().enumerate() {
-        assert_eq!(
-            server.dial(roots, leaf).code(&Call::unary()).await,
-            Some(Code::Ok),
-            "row {row}"
-        );
+        let code = server.dial(roots, leaf).code(&Call::unary()).await;
+        assert_eq!(code, Some(Code::Ok), "row {row}");
     }
+
     let (roots, expired) = pinned(EXPIRED);
     assert!(server.dial(&roots, &expired).is_refused().await);
 }
@@ -290,9 +289,9 @@ async fn removed_root_stops_a_handshake_that_had_not_begun() {
     let early = dial.tcp().await.unwrap();
     // Connections are accepted in order, so the early one is now waiting for its ClientHello.
     assert!(!dial.is_refused().await);
-    server
-        .roots
-        .send(Roots::from_pem(Authority::new().pem()).unwrap());
+
+    let other_roots = Roots::from_pem(Authority::new().pem()).unwrap();
+    server.roots.send(other_roots);
     let local = early.local_addr().unwrap();
     assert!(dial.handshake(early, local).await.is_err());
 }
@@ -307,20 +306,19 @@ async fn control_plane_is_held_to_the_same_rules() {
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_no_client_auth();
-        let plane = ControlPlane::start_tls(config.with_single_cert(chain, key).unwrap())
-            .await
-            .unwrap();
+        let config = config.with_single_cert(chain, key).unwrap();
+        let plane = ControlPlane::start_tls(config).await.unwrap();
 
         let folder = tempfile::tempdir().unwrap();
-        let credentials = json!({"type": "tls", "config": {"ca_certificate_file": write(&folder, "ca", root.pem)}});
+        let ca_file = write(&folder, "ca", root.pem);
+        let credentials = json!({"type": "tls", "config": {"ca_certificate_file": ca_file}});
         let uri = plane.server_uri().replace("127.0.0.1", "localhost");
         let servers = json!({"xds_servers": [{"server_uri": uri, "channel_creds": [credentials]}]});
-        let (_, handle) = serve(
-            crate::ads::builder(&bootstrap("", servers))
-                .build()
-                .unwrap(),
-            "127.0.0.1:0",
-        );
+        let client = crate::ads::builder(&bootstrap("", servers))
+            .build()
+            .unwrap();
+        let (_, handle) = serve(client, "127.0.0.1:0");
+
         if is_trusted {
             crate::ads::push(&plane, &handle, "a").await;
         } else {
@@ -347,29 +345,27 @@ async fn subject_is_spelt_as_openssl_spells_it() {
         );
         name.push(DnType::CommonName, "#a, b ");
     });
+
     // As `openssl x509 -subject -nameopt RFC2253` prints it.
     let subject = r"CN=\#a\, b\ ,O=\C3\A9,1.2.3=#0C0178,emailAddress=w@s";
     let rules = RbacSpec::deny().policy("p", PolicySpec::any().principal(subject));
-    server
-        .rig
-        .apply_chain(
-            ChainSpec::new("a")
-                .mtls_with_roots("default", "roots")
-                .rbac("authz", rules),
-        )
-        .await;
-    assert_eq!(
-        server.dial(&root.pem, &leaf).code(&Call::unary()).await,
-        Some(Code::PermissionDenied)
-    );
+    let spec = ChainSpec::new("a")
+        .mtls_with_roots("default", "roots")
+        .rbac("authz", rules);
+    server.rig.apply_chain(spec).await;
+
+    let code = server.dial(&root.pem, &leaf).code(&Call::unary()).await;
+    assert_eq!(code, Some(Code::PermissionDenied));
 }
 
 #[tokio::test]
 async fn every_root_in_a_file_is_trusted_or_reported() {
-    let (logs, folder) = (Logs::capture(), tempfile::tempdir().unwrap());
+    let logs = Logs::capture();
+    let folder = tempfile::tempdir().unwrap();
     let (root, leaf) = path(AS_USUAL, None, AS_USUAL);
     let other = Authority::new();
     let commented: String = root.pem.lines().map(|line| format!("# {line}\n")).collect();
+    // The file's content, and whether `root` is trusted from it.
     let rows: [(Vec<u8>, bool); 6] = [
         (
             [b"friendlyName: Z\xfcrich\n", root.pem.as_bytes()].concat(),
@@ -392,22 +388,24 @@ async fn every_root_in_a_file_is_trusted_or_reported() {
             false,
         ),
     ];
+
     for (row, (content, is_trusted)) in rows.into_iter().enumerate() {
-        let files = file_watcher(json!({"ca_certificate_file": write(&folder, "ca.pem", content)}));
+        let ca_file = write(&folder, "ca.pem", content);
+        let files = file_watcher(json!({"ca_certificate_file": ca_file}));
         let bootstrap = bootstrap(
             "127.0.0.1:1",
             json!({"certificate_providers": {"roots": files}}),
         );
-        let validator =
-            Validator::builder().bootstrap(&Bootstrap::from_json(&bootstrap.to_string()).unwrap());
-        let rig = Setup {
+        let bootstrap = Bootstrap::from_json(&bootstrap.to_string()).unwrap();
+        let validator = Validator::builder().bootstrap(&bootstrap);
+        let setup = Setup {
             validator,
             ..Setup::default()
-        }
-        .start()
-        .await;
+        };
+        let rig = setup.start().await;
         rig.apply_chain(ChainSpec::new("a").mtls_with_roots("default", "roots"))
             .await;
+
         let dial = rig
             .dial()
             .tls(rig.authority.pem(), Some((&leaf.pem, &leaf.key_pem)));
@@ -417,6 +415,7 @@ async fn every_root_in_a_file_is_trusted_or_reported() {
         logs.text(),
         &["skipped a PEM section", "TRUSTED CERTIFICATE"],
     );
+
     let cut_short = format!("{}{}", other.pem(), &root.pem[..100]);
     assert_has(Roots::from_pem(&cut_short).unwrap_err(), &["no END line"]);
 }
@@ -424,8 +423,10 @@ async fn every_root_in_a_file_is_trusted_or_reported() {
 #[tokio::test]
 async fn server_name_that_rustls_refuses_is_explained() {
     use tokio::io::AsyncWriteExt;
-    let (logs, rig) = (Logs::capture(), Rig::start().await);
+    let logs = Logs::capture();
+    let rig = Rig::start().await;
     rig.apply_chain(ChainSpec::new("a").tls("default")).await;
+
     let config = rustls::ClientConfig::builder_with_provider(client::crypto());
     let config = config.with_safe_default_protocol_versions().unwrap();
     let config = config
@@ -441,6 +442,7 @@ async fn server_name_that_rustls_refuses_is_explained() {
         .position(|bytes| bytes == b"shop.test")
         .unwrap();
     hello[at..at + 9].copy_from_slice(b"shop:8080");
+
     let mut socket = rig.dial().tcp().await.unwrap();
     socket.write_all(&hello).await.unwrap();
     promptly(logs.wait_for("set the client's TLS server name to a plain host name")).await;

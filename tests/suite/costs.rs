@@ -16,6 +16,7 @@ fn regex_caches_share_one_bound() {
         .collect();
     let mut rng = fastrand::Rng::with_seed(1);
     let value: Vec<_> = (0..4000).map(|_| rng.digit(16) as u8).collect();
+
     let held = allocation_counter::measure(|| {
         assert!(!listeners.iter().any(|listener| matches(listener, &value)))
     });
@@ -38,16 +39,28 @@ fn regexes_are_shared_between_resources_and_bounded_across_them() {
         .limit(Limit::TotalRegexBytes, 100_000)
         .build();
     let of_family = |family: usize| {
-        validator.routes(routes("r", (0..10).map(|n| format!("/{family}/{n}.*"))).bytes())
+        let resource = routes("r", (0..10).map(|n| format!("/{family}/{n}.*")));
+        validator.routes(resource.bytes())
     };
     let _alike: Vec<_> = (0..50).map(|_| of_family(0).unwrap()).collect();
 
     let mut in_use = Vec::new();
-    let refusal = (1..50)
-        .find_map(|family| of_family(family).map(|routes| in_use.push(routes)).err())
-        .unwrap();
-    assert_has(refusal, &["the resources in use", "Limit::TotalRegexBytes"]);
+    let mut refusal = None;
+    for family in 1..50 {
+        match of_family(family) {
+            Ok(routes) => in_use.push(routes),
+            Err(error) => {
+                refusal = Some(error);
+                break;
+            }
+        }
+    }
+    assert_has(
+        refusal.unwrap(),
+        &["the resources in use", "Limit::TotalRegexBytes"],
+    );
     assert!((1..4).contains(&in_use.len()));
+
     in_use.clear();
     of_family(99).unwrap();
 }
@@ -61,7 +74,9 @@ async fn route_names_are_asked_for_in_one_request() {
             .source_port(port)
             .rds(&format!("r{port}"))
     });
-    plane.set(chains.fold(ListenerSpec::new(address), ListenerSpec::chain));
+
+    let spec = chains.fold(ListenerSpec::new(address), ListenerSpec::chain);
+    plane.set(spec);
     let first = plane
         .wait_for_request(|request| request.type_url == Resource::ROUTES)
         .await;
@@ -86,15 +101,14 @@ async fn rejected_resource_that_is_sent_again_is_not_validated_again() {
         .build()
         .unwrap()
         .watch_resource(CLUSTER, "c");
+
     for _ in 0..3 {
         let version = plane.set(Resource::new(CLUSTER, "c", b"\x0a\x01c".into()));
         assert_has(plane.reply(&version).await.unwrap_err(), &["too short"]);
     }
     assert_eq!(CHECKED.load(Ordering::SeqCst), 1);
-    assert_eq!(
-        plane
-            .reply(&plane.set(Resource::new(CLUSTER, "c", b"\x0a\x01c\x10\x01".into())))
-            .await,
-        Ok(())
-    );
+
+    let longer = Resource::new(CLUSTER, "c", b"\x0a\x01c\x10\x01".into());
+    let version = plane.set(longer);
+    assert_eq!(plane.reply(&version).await, Ok(()));
 }

@@ -31,19 +31,21 @@ fn envoy_protos() -> PathBuf {
         "{}",
         String::from_utf8_lossy(&output.stderr)
     );
+
     let metadata: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
-    let package = metadata["packages"]
-        .as_array()
-        .unwrap()
+    let packages = metadata["packages"].as_array().unwrap();
+    let package = packages
         .iter()
         .find(|package| package["name"] == "envoy-types");
-    Path::new(package.unwrap()["manifest_path"].as_str().unwrap()).with_file_name("proto")
+    let manifest = package.unwrap()["manifest_path"].as_str().unwrap();
+    Path::new(manifest).with_file_name("proto")
 }
 
 /// After an upgrade of `envoy-types`, run it with `UPDATE_DESCRIPTORS=1`.
 #[test]
 fn descriptors_are_current() {
-    let (protos, ours) = (envoy_protos(), tempfile::tempdir().unwrap());
+    let protos = envoy_protos();
+    let ours = tempfile::tempdir().unwrap();
     let mut files: Vec<_> = FILES.split_whitespace().map(str::to_owned).collect();
     for package in ["xds.type.v3", "udpa.type.v1"] {
         let source = format!(
@@ -53,6 +55,7 @@ fn descriptors_are_current() {
         std::fs::write(ours.path().join(format!("{package}.proto")), source).unwrap();
         files.push(format!("{package}.proto"));
     }
+
     let shipped = [
         "data-plane-api",
         "xds",
@@ -61,8 +64,8 @@ fn descriptors_are_current() {
         "cel-spec/proto",
     ]
     .map(|root| protos.join(root));
-    let mut compiler =
-        protox::Compiler::new(shipped.iter().map(PathBuf::as_path).chain([ours.path()])).unwrap();
+    let includes = shipped.iter().map(PathBuf::as_path).chain([ours.path()]);
+    let mut compiler = protox::Compiler::new(includes).unwrap();
     let generated = compiler
         .include_imports(true)
         .open_files(files)

@@ -26,29 +26,33 @@ async fn serving(builder: ListenerBuilder) -> Rig {
 async fn goaway_comes_in_two_steps_and_a_racing_stream_gets_the_old_policy() {
     let rig = serving(XdsListener::builder()).await;
     let mut client = Frames::connect(&rig.dial()).await;
+
     rig.apply_chain(ChainSpec::new("old").rbac("authz", RbacSpec::allow()))
         .await;
     let first = client.next_of(GOAWAY).await.unwrap();
-    assert_eq!((first.word(0), first.word(4)), (i32::MAX as u32, 0));
+    // A GOAWAY holds the last stream that may be served, and then an error code.
+    assert_eq!(first.word(0), i32::MAX as u32);
+    assert_eq!(first.word(4), 0);
+
     let ping = client.next_of(PING).await.unwrap();
 
     client.start(1, UNARY, HOST, true).await;
     assert!(client.is_served(1).await);
+
     client
         .send(&frame(PING, END_OR_ACK, 0, &ping.payload))
         .await;
     let last = client.next_of(GOAWAY).await.unwrap();
-    assert_eq!((last.word(0), last.word(4)), (1, 0));
+    assert_eq!(last.word(0), 1);
+    assert_eq!(last.word(4), 0);
     client.closed().await;
 }
 
 #[tokio::test]
 async fn client_that_ignores_goaway_is_refused_after_five_seconds_and_cut_at_the_grace_time() {
     let rig = serving(XdsListener::builder()).await;
-    let (mut busy, mut idle) = (
-        Frames::connect(&rig.dial()).await,
-        Frames::connect(&rig.dial()).await,
-    );
+    let mut busy = Frames::connect(&rig.dial()).await;
+    let mut idle = Frames::connect(&rig.dial()).await;
     let mut no_preface = Frames(rig.dial().tcp().await.unwrap());
     no_preface.next_of(SETTINGS).await.unwrap();
     busy.start(1, STREAMING, HOST, false).await;
@@ -60,16 +64,15 @@ async fn client_that_ignores_goaway_is_refused_after_five_seconds_and_cut_at_the
     no_preface.closed().await;
     busy.start(3, UNARY, HOST, true).await;
     let refusal = busy.next_of(RST_STREAM).await.unwrap();
-    assert_eq!(
-        (refusal.stream, refusal.word(0)),
-        (3, u32::from(h2::Reason::REFUSED_STREAM))
-    );
+    assert_eq!(refusal.stream, 3);
+    assert_eq!(refusal.word(0), u32::from(h2::Reason::REFUSED_STREAM));
 
     // A second drain does not extend the first.
     skip(500 * SECOND).await;
     rig.delete().await;
     busy.send(&frame(DATA, 0, 1, &[0; 5])).await;
     assert!(busy.is_served(1).await);
+
     skip(95 * SECOND).await;
     busy.closed().await;
     assert_eq!(rig.handle.stats().connections.drained, 3);
@@ -81,6 +84,7 @@ async fn last_rpc_of_a_silent_client_closes_the_connection() {
     let mut client = Frames::connect(&rig.dial()).await;
     client.start(1, STREAMING, HOST, false).await;
     assert!(client.is_served(1).await);
+
     rig.delete().await;
     skip(6 * SECOND).await;
     client.send(&frame(DATA, END_OR_ACK, 1, &[])).await;
@@ -94,13 +98,13 @@ async fn last_rpc_of_a_silent_client_closes_the_connection() {
 #[tokio::test]
 async fn response_that_waits_for_flow_control_is_not_mistaken_for_idleness() {
     let rig = serving(XdsListener::builder()).await;
-    let (client, text) = (
-        rig.dial().window(100).connect().await.unwrap(),
-        "x".repeat(50_000),
-    );
+    let client = rig.dial().window(100).connect().await.unwrap();
+    let text = "x".repeat(50_000);
+
     let mut stream = client.open(&Call::unary()).await.unwrap();
     stream.send(&text, true);
     assert_eq!(client.ask("behind it").await, "behind it");
+
     rig.delete().await;
     skip(60 * SECOND).await;
     assert_eq!(stream.receive().await.unwrap(), Some(text));
@@ -117,16 +121,14 @@ async fn only_connections_that_would_be_served_differently_are_drained_unless_al
                 .chain(edited.source("127.0.0.2/32"))
         };
         rig.apply(spec(ChainSpec::new("edited"))).await;
-        let (mut same, mut edited) = (
-            rig.connect().await,
-            rig.dial().from("127.0.0.2").connect().await.unwrap(),
-        );
+        let mut same = rig.connect().await;
+        let mut edited = rig.dial().from("127.0.0.2").connect().await.unwrap();
         rig.apply(spec(ChainSpec::new("edited"))).await;
-        assert!(same.is_undisturbed().await && edited.is_undisturbed().await);
-        rig.apply(spec(
-            ChainSpec::new("edited").rbac("authz", RbacSpec::deny()),
-        ))
-        .await;
+        assert!(same.is_undisturbed().await);
+        assert!(edited.is_undisturbed().await);
+
+        let guarded = ChainSpec::new("edited").rbac("authz", RbacSpec::deny());
+        rig.apply(spec(guarded)).await;
         edited.closed().await;
         assert_eq!(same.is_undisturbed().await, !drains_all);
     }
@@ -137,12 +139,12 @@ async fn deletion_lets_running_rpcs_finish_and_serving_resumes() {
     let rig = serving(XdsListener::builder()).await;
     let mut client = rig.connect().await;
     let mut stream = client.stream(&Call::streaming()).await;
+
     rig.delete().await;
     assert!(rig.dial().is_refused().await);
-    assert_eq!(
-        (stream.echo().await, stream.finish().await),
-        (Code::Ok, Code::Ok)
-    );
+    assert_eq!(stream.echo().await, Code::Ok);
+    assert_eq!(stream.finish().await, Code::Ok);
+
     client.closed().await;
     rig.apply_chain(ChainSpec::new("back")).await;
     assert_eq!(rig.dial().chain().await.unwrap(), "back");
@@ -156,15 +158,18 @@ async fn draining_under_load_fails_no_rpc_that_the_server_took() {
         request.into_inner()
     });
     let server = XdsServer::builder(Credentials::xds_or_plaintext()).add_service(counting);
-    let rig = Setup {
+    let setup = Setup {
         server,
         ..Setup::default()
-    }
-    .start()
-    .await;
+    };
+    let rig = setup.start().await;
     rig.apply_chain(ChainSpec::new("first")).await;
-    let (is_running, mut load) = (Arc::new(AtomicBool::new(true)), JoinSet::new());
-    for (dial, is_running) in std::iter::repeat_n((rig.dial(), is_running.clone()), 8) {
+
+    let is_running = Arc::new(AtomicBool::new(true));
+    let mut load = JoinSet::new();
+    for _ in 0..8 {
+        let dial = rig.dial();
+        let is_running = is_running.clone();
         load.spawn(async move {
             let mut answered = 0;
             while is_running.load(Ordering::SeqCst) {
@@ -183,43 +188,42 @@ async fn draining_under_load_fails_no_rpc_that_the_server_took() {
             answered
         });
     }
+
     for round in 0..20 {
         let before = HANDLED.load(Ordering::SeqCst);
         until(async || HANDLED.load(Ordering::SeqCst) > before + 20).await;
         rig.apply_chain(ChainSpec::new(&format!("v{round}"))).await;
     }
+
     is_running.store(false, Ordering::SeqCst);
-    assert_eq!(
-        load.join_all().await.iter().sum::<u64>(),
-        HANDLED.load(Ordering::SeqCst)
-    );
+    let answered: u64 = load.join_all().await.iter().sum();
+    assert_eq!(answered, HANDLED.load(Ordering::SeqCst));
     assert!(rig.handle.stats().connections.drained >= 20);
 }
 
 #[tokio::test]
 async fn shutdown_closes_the_socket_and_waits_for_rpcs_but_only_for_its_grace_time() {
     let server = echo_server(Credentials::xds_or_plaintext()).shutdown_grace(30 * SECOND);
-    let mut rig = Setup {
+    let setup = Setup {
         server,
         ..Setup::default()
-    }
-    .start()
-    .await;
+    };
+    let mut rig = setup.start().await;
     rig.apply_chain(ChainSpec::new("a")).await;
     let client = rig.connect().await;
-    let (finite, mut endless) = (
-        client.stream(&Call::streaming()).await,
-        client.stream(&Call::streaming()).await,
-    );
+    let finite = client.stream(&Call::streaming()).await;
+    let mut endless = client.stream(&Call::streaming()).await;
+
+    // Dropping the sender begins the shutdown.
     rig.stop = None;
     until(async || rig.dial().tcp().await.is_err()).await;
     assert_eq!(rig.xds.watched(), [""; 0]);
+
     skip(25 * SECOND).await;
-    assert_eq!(
-        (finite.finish().await, endless.echo().await),
-        (Code::Ok, Code::Ok)
-    );
+    assert_eq!(finite.finish().await, Code::Ok);
+    assert_eq!(endless.echo().await, Code::Ok);
     assert!(!rig.task.is_finished());
+
     skip(6 * SECOND).await;
     assert_eq!(promptly(rig.task).await.unwrap(), Ok(()));
     assert_eq!(endless.echo().await, Code::Unavailable);
@@ -230,6 +234,7 @@ async fn dropping_the_server_closes_every_connection_at_once() {
     let rig = serving(XdsListener::builder()).await;
     let mut client = rig.connect().await;
     let mut stream = client.stream(&Call::streaming()).await;
+
     rig.task.abort();
     client.closed().await;
     assert_eq!(stream.echo().await, Code::Unavailable);
@@ -238,24 +243,23 @@ async fn dropping_the_server_closes_every_connection_at_once() {
 #[tokio::test]
 async fn stalled_handshakes_delay_nobody_and_are_dropped_at_the_deadline() {
     let rig = Rig::start().await;
-    rig.apply(
-        rig.spec()
-            .chain(ChainSpec::new("tls").tls("default"))
-            .chain(ChainSpec::new("plain").source("127.0.0.2/32")),
-    )
-    .await;
-    let (mut in_tls, mut in_preface) = (
-        rig.dial().tcp().await.unwrap(),
-        rig.dial().from("127.0.0.2").tcp().await.unwrap(),
-    );
+    let spec = rig
+        .spec()
+        .chain(ChainSpec::new("tls").tls("default"))
+        .chain(ChainSpec::new("plain").source("127.0.0.2/32"));
+    rig.apply(spec).await;
+
+    // Three clients stall: in a TLS record's header, before SETTINGS, and within SETTINGS.
+    let mut in_tls = rig.dial().tcp().await.unwrap();
+    let mut in_preface = rig.dial().from("127.0.0.2").tcp().await.unwrap();
     in_tls.write_all(&[22, 3, 1]).await.unwrap();
     in_preface.write_all(&PREFACE[..24]).await.unwrap();
     let mut in_settings = rig.dial().from("127.0.0.2").tcp().await.unwrap();
-    in_settings
-        .write_all(&[&PREFACE[..24], &frame(SETTINGS, 0, 0, &[0; 12])[..15]].concat())
-        .await
-        .unwrap();
+    let cut_short = [&PREFACE[..24], &frame(SETTINGS, 0, 0, &[0; 12])[..15]].concat();
+    in_settings.write_all(&cut_short).await.unwrap();
     let mut prompt = rig.dial_as(&[]).connect().await.unwrap();
+
+    // The deadline for a handshake is two minutes.
     skip(121 * SECOND).await;
     rest_of(in_tls).await;
     rest_of(in_preface).await;
@@ -270,6 +274,7 @@ async fn connection_still_in_its_tls_handshake_is_drained_too() {
     rig.apply_chain(ChainSpec::new("a").tls("default")).await;
     let stalled = rig.dial().tcp().await.unwrap();
     until(async || rig.handle.stats().connections.open == 1).await;
+
     rig.apply_chain(ChainSpec::new("a").mtls("default")).await;
     skip(6 * SECOND).await;
     assert_eq!(rest_of(stalled).await, b"");
@@ -277,10 +282,13 @@ async fn connection_still_in_its_tls_handshake_is_drained_too() {
 
 #[tokio::test]
 async fn probes_junk_and_resets_are_routine_and_do_not_flood_the_log() {
-    let (logs, rig) = (Logs::capture(), Rig::start().await);
+    let logs = Logs::capture();
+    let rig = Rig::start().await;
     rig.apply_chain(ChainSpec::new("a").mtls("default")).await;
+
     for round in 0..150 {
         let mut stream = rig.dial().tcp().await.unwrap();
+        // Junk, a reset (which a linger of zero causes), or a probe that only connects.
         match round % 3 {
             0 => stream.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap(),
             1 => socket2::SockRef::from(&stream)
@@ -289,16 +297,13 @@ async fn probes_junk_and_resets_are_routine_and_do_not_flood_the_log() {
             _ => {}
         }
     }
-    assert_eq!(
-        rig.dial_as(&[FRONTEND]).code(&Call::unary()).await,
-        Some(Code::Ok)
-    );
+
+    let code = rig.dial_as(&[FRONTEND]).code(&Call::unary()).await;
+    assert_eq!(code, Some(Code::Ok));
+
     until(async || rig.handle.stats().connections.handshake_failures >= 100).await;
-    assert!(
-        (1..=15).contains(&logs.count("a handshake failed")),
-        "{}",
-        logs.text()
-    );
+    let logged = logs.count("a handshake failed");
+    assert!((1..=15).contains(&logged), "{}", logs.text());
 }
 
 #[tokio::test]
@@ -311,7 +316,9 @@ async fn thousands_of_closed_connections_leave_no_task_descriptor_or_memory_behi
         }
         until(async || rig.handle.stats().connections.open == 0).await;
     };
-    let (tasks, descriptors) = (alive_tasks(), open_descriptors());
+
+    let tasks = alive_tasks();
+    let descriptors = open_descriptors();
     churn(300).await;
     let memory = crate::soak::resident_kib();
     churn(4000).await;
@@ -323,15 +330,17 @@ async fn thousands_of_closed_connections_leave_no_task_descriptor_or_memory_behi
 #[tokio::test]
 async fn rapid_resets_cost_their_own_connection_and_a_bounded_number_of_tasks() {
     let rig = serving(XdsListener::builder()).await;
-    let (mut attacker, tasks) = (Frames::connect(&rig.dial()).await, alive_tasks());
-    let resets = (0..20_000).map(|n| 2 * n + 1).flat_map(|id| {
-        [
-            headers(id, STREAMING, HOST),
-            frame(RST_STREAM, 0, id, &[0, 0, 0, 8]),
-        ]
-        .concat()
-    });
-    let (resets, mut most): (Vec<_>, _) = (resets.collect(), 0);
+    let mut attacker = Frames::connect(&rig.dial()).await;
+    let tasks = alive_tasks();
+    let mut resets: Vec<u8> = Vec::new();
+    for n in 0..20_000 {
+        // A client's streams have odd numbers, and error code 8 is CANCEL.
+        let id = 2 * n + 1;
+        resets.extend(headers(id, STREAMING, HOST));
+        resets.extend(frame(RST_STREAM, 0, id, &[0, 0, 0, 8]));
+    }
+
+    let mut most: usize = 0;
     let attack = async {
         let _ = attacker.0.write_all(&resets).await;
         attacker.closed().await;
@@ -349,9 +358,11 @@ async fn rapid_resets_cost_their_own_connection_and_a_bounded_number_of_tasks() 
 
 #[tokio::test]
 async fn handler_hears_of_the_drain_after_the_goaway_is_on_its_way() {
-    let (xds, socket) = (MemoryClient::default(), bind("127.0.0.1:0"));
+    let xds = MemoryClient::default();
+    let socket = bind("127.0.0.1:0");
     let listener = XdsListener::new(socket, xds.clone()).unwrap();
-    let (handle, spec) = (listener.handle(), ListenerSpec::new(listener.local_addr()));
+    let handle = listener.handle();
+    let spec = ListenerSpec::new(listener.local_addr());
     let (started, mut running) = tokio::sync::mpsc::unbounded_channel();
     let service = tower::service_fn(move |request: http::Request<tonic::body::Body>| {
         let connection = request
@@ -365,20 +376,15 @@ async fn handler_hears_of_the_drain_after_the_goaway_is_on_its_way() {
             Err::<http::Response<tonic::body::Body>, _>(tonic::Status::unavailable("try again"))
         }
     });
-    tokio::spawn(
-        XdsServer::builder(Credentials::xds_or_plaintext()).serve_service(
-            listener,
-            service,
-            std::future::pending(),
-        ),
-    );
-    handle
-        .active(&xds.set(spec.clone().chain(ChainSpec::new("old"))).unwrap())
-        .await
-        .unwrap();
+    let server = XdsServer::builder(Credentials::xds_or_plaintext());
+    tokio::spawn(server.serve_service(listener, service, std::future::pending()));
+    let version = xds.set(spec.clone().chain(ChainSpec::new("old"))).unwrap();
+    handle.active(&version).await.unwrap();
+
     let mut client = Frames::connect(&Dial::to(handle.status().address())).await;
     client.start(1, echo::STREAMING, HOST, false).await;
     assert_eq!(running.recv().await, Some(false));
+
     xds.set(spec.chain(ChainSpec::new("new"))).unwrap();
     client.next_of(GOAWAY).await.unwrap();
     assert_eq!(client.next_of(HEADERS).await.unwrap().stream, 1);

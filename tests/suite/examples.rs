@@ -35,11 +35,13 @@ fn quickstart_walks_through_a_servers_life() {
         "\"back\"",
         "has shut down",
     ];
-    steps.iter().fold(&*output, |rest, step| {
-        rest.split_once(step)
-            .unwrap_or_else(|| panic!("no {step:?} in its place: {output}"))
-            .1
-    });
+    let mut rest = output.as_str();
+    for step in steps {
+        let Some((_, after)) = rest.split_once(step) else {
+            panic!("no {step:?} in its place: {output}");
+        };
+        rest = after;
+    }
 }
 
 #[test]

@@ -8,8 +8,8 @@ use crate::support::json::*;
 use crate::support::*;
 
 fn names_in(document: serde_json::Value) -> Vec<String> {
-    Resource::parse(&document.to_string())
-        .unwrap()
+    let resources = Resource::parse(&document.to_string()).unwrap();
+    resources
         .iter()
         .map(|resource| resource.name().to_owned())
         .collect()
@@ -27,13 +27,12 @@ fn check_finds_resources_in_static_configurations_and_dumps() {
         ),
     ] {
         let ran = run(&format!("check tests/fixtures/exports/{file}"));
-        assert_eq!(
-            (ran.code, ran.out.lines().count(), &*ran.err),
-            (0, 1, ""),
-            "{file}"
-        );
+        assert_eq!(ran.code, 0, "{file}");
+        assert_eq!(ran.out.lines().count(), 1, "{file}");
+        assert_eq!(ran.err, "", "{file}");
         assert_has(ran.out, &["ACK", found]);
     }
+
     let ran = run("check tests/fixtures/exports/csds-nacked.json --json");
     assert_has(
         &ran.err,
@@ -48,7 +47,11 @@ fn wrappers_are_opened_and_only_the_version_in_force_is_taken() {
     let mut untyped = named("untyped");
     untyped.as_object_mut().unwrap().remove("@type");
     let cluster = any("envoy.config.cluster.v3.Cluster", json!({"name": "c"}));
-    let entries = json!([{"name": "x", "resource": named("wrapped")}, {"name": "c", "resource": cluster}, untyped]);
+    let entries = json!([
+        {"name": "x", "resource": named("wrapped")},
+        {"name": "c", "resource": cluster},
+        untyped,
+    ]);
     assert_eq!(
         names_in(json!({"resources": entries})),
         ["wrapped", "untyped"]
@@ -56,8 +59,15 @@ fn wrappers_are_opened_and_only_the_version_in_force_is_taken() {
 
     let state = |name| json!({"listener": named(name)});
     let listeners = json!({"dynamic_listeners": [
-        {"active_state": state("active"), "warming_state": state("next"), "draining_state": state("old")},
-        {"warming_state": state("first"), "error_state": {"failed_configuration": named("bad"), "details": "no"}},
+        {
+            "active_state": state("active"),
+            "warming_state": state("next"),
+            "draining_state": state("old"),
+        },
+        {
+            "warming_state": state("first"),
+            "error_state": {"failed_configuration": named("bad"), "details": "no"},
+        },
     ]});
     let bootstrap = json!({"bootstrap": {"static_resources": {"listeners": [named("again")]}}});
     let configs = [
@@ -77,19 +87,23 @@ fn wrappers_are_opened_and_only_the_version_in_force_is_taken() {
 #[test]
 fn what_cannot_be_read_is_located_and_what_is_dropped_is_logged() {
     let unknown = json!([fixture("listeners/rds.json"), {"name": "c", "connectTimeout": "1s"}]);
+    let error = Resource::parse(&unknown.to_string()).unwrap_err();
     assert_has(
-        Resource::parse(&unknown.to_string()).unwrap_err(),
+        error,
         &["[1].@type", "connectTimeout", "RouteConfiguration"],
     );
     assert_has(Resource::parse("[{}, {}]").unwrap_err(), &["[0].@type"]);
+
+    let too_many = format!("[{}{{}}]", "{},".repeat(3_000_000));
     assert_has(
-        Resource::parse(&format!("[{}{{}}]", "{},".repeat(3_000_000))).unwrap_err(),
+        Resource::parse(&too_many).unwrap_err(),
         &["Limit::JsonValues"],
     );
 
     let logs = Logs::capture();
     names_in(fixture("listeners/rds.json"));
     assert_eq!(logs.count("dropped the content"), 0);
+
     names_in(any("envoy.config.cluster.v3.Cluster", json!({"name": "c"})));
     assert_has(logs.text(), &["dropped the content", "v3.Cluster"]);
 }
@@ -102,18 +116,11 @@ async fn file_client_finds_routes_whose_parameters_are_in_another_order() {
         fixture("routes/echo-inbound.json"),
         json!({"name": name("b=2&a=1")}),
     );
-    let client = FileClient::new(
-        [write(&folder, "r.json", routes.to_string())],
-        Validator::default(),
-    )
-    .unwrap();
-    assert!(
-        client
-            .watch_routes(&name("a=1&b=2"))
-            .state()
-            .resource()
-            .is_some()
-    );
+    let file = write(&folder, "r.json", routes.to_string());
+    let client = FileClient::new([file], Validator::default()).unwrap();
+
+    let watch = client.watch_routes(&name("a=1&b=2"));
+    assert!(watch.state().resource().is_some());
 }
 
 #[test]

@@ -20,17 +20,14 @@ fn fates() -> BTreeMap<String, &'static str> {
     let mut fates = BTreeMap::new();
     for section in include_str!("../../docs/fields.md").split("\n## `").skip(1) {
         let (message, table) = section.split_once('`').unwrap();
-        for (fate, fields) in table
+        let rows = table
             .lines()
-            .filter_map(|line| line.strip_prefix("| ")?.split_once(" | "))
-        {
+            .filter_map(|line| line.strip_prefix("| ")?.split_once(" | "));
+        for (fate, fields) in rows {
+            // Every second piece is between backticks.
             for field in fields.split('`').skip(1).step_by(2) {
-                assert!(
-                    fates
-                        .insert(format!("envoy.{message}.{field}"), fate)
-                        .is_none(),
-                    "{field} is listed twice"
-                );
+                let earlier = fates.insert(format!("envoy.{message}.{field}"), fate);
+                assert!(earlier.is_none(), "{field} is listed twice");
             }
         }
     }
@@ -48,13 +45,15 @@ fn inner_message(field: &FieldDescriptor) -> Option<MessageDescriptor> {
 
 #[test]
 fn every_field_is_enforced_rejected_or_listed() {
-    let (pool, mut fates) = (descriptors(), fates());
+    let pool = descriptors();
+    let mut fates = fates();
     // What an `Any` holds is not in the descriptors, so the messages on the page are the starting points.
     let mut waiting: Vec<_> = fates
         .keys()
         .map(|field| field.rsplit_once('.').unwrap().0.to_owned())
         .collect();
     waiting.push(LISTENER.into());
+
     let mut seen = BTreeSet::new();
     while let Some(name) = waiting.pop() {
         let message = pool.get_message_by_name(&name).expect(&name);
@@ -65,8 +64,10 @@ fn every_field_is_enforced_rejected_or_listed() {
             let fate = fates.remove(field.full_name());
             let fate =
                 fate.unwrap_or_else(|| panic!("{} is not in docs/fields.md", field.full_name()));
-            if fate == "Enforced" {
-                waiting.extend(inner_message(&field).map(|inner| inner.full_name().to_owned()));
+            if fate == "Enforced"
+                && let Some(inner) = inner_message(&field)
+            {
+                waiting.push(inner.full_name().to_owned());
             }
         }
     }
@@ -80,7 +81,9 @@ fn specimen() -> Value {
         "envoy.extensions.path.match.uri_template.v3.UriTemplateMatchConfig",
         json!({"pathTemplate": "/*"}),
     );
-    let permission = json!({"orRules": {"rules": [{"header": matcher}, {"uriTemplate": {"typedConfig": template}}]}});
+    let permission = json!({
+        "orRules": {"rules": [{"header": matcher}, {"uriTemplate": {"typedConfig": template}}]},
+    });
     let wrapped = any(
         "envoy.config.route.v3.FilterConfig",
         json!({"config": any(RBAC_OVERRIDE, json!({}))}),
@@ -97,6 +100,7 @@ fn specimen() -> Value {
         "schemeHeaderTransformation": {},
         "setCurrentClientCertDetails": {},
     }));
+
     let secure = tls(
         json!({"combinedValidationContext": {"defaultValidationContext": roots()}}),
         json!({}),
@@ -108,6 +112,7 @@ fn specimen() -> Value {
         with(inline, secure),
         with(rds, json!({"filterChainMatch": {"sourcePorts": [1]}}))
     ]);
+
     let inspector = any(
         "envoy.extensions.filters.listener.tls_inspector.v3.TlsInspector",
         json!({}),
@@ -173,7 +178,8 @@ fn sample(field: &FieldDescriptor) -> Value {
 
 #[test]
 fn rejected_fields_are_nacked_and_listed_ones_change_nothing() {
-    let (pool, specimen) = (descriptors(), specimen());
+    let pool = descriptors();
+    let specimen = specimen();
     let validator = Validator::builder()
         .tls_inspector(true)
         .certificate_provider("default", Authority::new().issue(&[]));
@@ -183,12 +189,8 @@ fn rejected_fields_are_nacked_and_listed_ones_change_nothing() {
     };
     let unchanged = judge(&specimen).unwrap();
     let mut places = BTreeMap::new();
-    find_messages(
-        &specimen,
-        pool.get_message_by_name(LISTENER).unwrap(),
-        String::new(),
-        &mut places,
-    );
+    let root = pool.get_message_by_name(LISTENER).unwrap();
+    find_messages(&specimen, root, String::new(), &mut places);
 
     for (name, fate) in fates() {
         let (message, field) = name.rsplit_once('.').unwrap();
@@ -196,17 +198,12 @@ fn rejected_fields_are_nacked_and_listed_ones_change_nothing() {
         if ["Enforced", "Fails requests"].contains(&fate) || message.ends_with("ApiListener") {
             continue;
         }
-        let field = pool
-            .get_message_by_name(message)
-            .unwrap()
-            .get_field_by_name(field)
-            .unwrap();
+        let descriptor = pool.get_message_by_name(message).unwrap();
+        let field = descriptor.get_field_by_name(field).unwrap();
+
         let mut edited = specimen.clone();
-        let object = edited
-            .pointer_mut(places.get(message).expect(message))
-            .unwrap()
-            .as_object_mut()
-            .unwrap();
+        let place = places.get(message).expect(message);
+        let object = edited.pointer_mut(place).unwrap().as_object_mut().unwrap();
         for rival in field
             .containing_oneof()
             .iter()
@@ -215,11 +212,12 @@ fn rejected_fields_are_nacked_and_listed_ones_change_nothing() {
             object.remove(rival.json_name());
         }
         object.insert(field.json_name().into(), sample(&field));
+
         match judge(&edited) {
-            Ok(listener) => assert!(
-                fate != "Rejected" && listener == unchanged,
-                "{name} is listed as {fate}"
-            ),
+            Ok(listener) => {
+                assert!(fate != "Rejected", "{name} is listed as {fate}");
+                assert!(listener == unchanged, "{name} is listed as {fate}");
+            }
             Err(error) => assert_eq!(fate, "Rejected", "{name}: {error}"),
         }
     }

@@ -28,14 +28,15 @@ fn routes_in(resource: &Resource) -> RouteConfiguration {
 
 #[test]
 fn every_container_and_every_way_of_saving_gives_the_same_resource() {
-    let (folder, mut clean) = (
-        tempfile::tempdir().unwrap(),
-        fixture("routes/echo-inbound.json"),
-    );
+    let folder = tempfile::tempdir().unwrap();
+    let mut clean = fixture("routes/echo-inbound.json");
     clean["virtualHosts"].as_array_mut().unwrap().truncate(1);
     let never_received =
         json!({"typeUrl": Resource::LISTENER, "name": "a", "clientStatus": "REQUESTED"});
-    let client = json!({"node": {"id": "n"}, "genericXdsConfigs": [{"name": "echo-inbound", "xdsConfig": clean}, never_received]});
+    let client = json!({
+        "node": {"id": "n"},
+        "genericXdsConfigs": [{"name": "echo-inbound", "xdsConfig": clean}, never_received],
+    });
     let documents = [
         json!([clean]),
         json!({"version_info": "1", "resources": [clean]}),
@@ -49,6 +50,7 @@ fn every_container_and_every_way_of_saving_gives_the_same_resource() {
         .iter()
         .map(|document| format!("{document:#}"))
         .chain([YAML.into(), format!("---\n{YAML}...\n---\n# Nothing.\n")]);
+
     for saved in texts.flat_map(|text| as_people_save(&text)) {
         let read = Resource::read_file(write(&folder, "file", saved)).unwrap();
         assert_eq!(
@@ -56,12 +58,9 @@ fn every_container_and_every_way_of_saving_gives_the_same_resource() {
             [routes_in(&resource(&clean))]
         );
     }
-    assert_eq!(
-        Resource::parse(&format!("{YAML}---\n{YAML}"))
-            .unwrap()
-            .len(),
-        2
-    );
+
+    let two_documents = Resource::parse(&format!("{YAML}---\n{YAML}")).unwrap();
+    assert_eq!(two_documents.len(), 2);
 }
 
 #[test]
@@ -73,6 +72,7 @@ fn numbers_may_be_quoted_and_yaml_words_stay_text() {
             Resource::ROUTES
         ))
     };
+
     assert_eq!(
         header("range_match: {start: '1', end: '9'}").unwrap(),
         header("range_match: {start: 1, end: 9}").unwrap()
@@ -81,15 +81,13 @@ fn numbers_may_be_quoted_and_yaml_words_stay_text() {
         header("exact_match: no").unwrap(),
         header("exact_match: 'no'").unwrap()
     );
+
     for number in ["1.10", "007", "0x10", "true"] {
         let read = header(&format!("exact_match: {number}"));
-        assert!(
-            read == header(&format!("exact_match: '{number}'"))
-                || read
-                    .unwrap_err()
-                    .to_string()
-                    .contains("write text in quotes")
-        );
+        let quoted = header(&format!("exact_match: '{number}'"));
+        if read != quoted {
+            assert_has(read.unwrap_err(), &["write text in quotes"]);
+        }
     }
 }
 
@@ -153,32 +151,26 @@ fn mistakes_are_errors_with_their_path() {
 
 #[tokio::test]
 async fn file_client_reloads_and_keeps_the_last_good_state_through_bad_saves() {
-    let (folder, socket) = (tempfile::tempdir().unwrap(), bind("127.0.0.1:0"));
+    let folder = tempfile::tempdir().unwrap();
+    let socket = bind("127.0.0.1:0");
     let address = socket.local_addr().unwrap();
     let named = |name: &str| {
-        with(
-            listener(
-                address,
-                json!([with(chain(json!({})), json!({"name": name}))]),
-            ),
-            json!({"name": "any name"}),
-        )
-        .to_string()
+        let chains = json!([with(chain(json!({})), json!({"name": name}))]);
+        with(listener(address, chains), json!({"name": "any name"})).to_string()
     };
-    assert_has(
-        FileClient::new([write(&folder, "l.json", "{")], Validator::default()).unwrap_err(),
-        &["l.json: invalid JSON"],
-    );
+
+    let broken = write(&folder, "l.json", "{");
+    let error = FileClient::new([broken], Validator::default()).unwrap_err();
+    assert_has(error, &["l.json: invalid JSON"]);
+
     let paths = [
         write(&folder, "l.json", named("first")),
         write(&folder, "r.yaml", YAML),
     ];
-    let listener = XdsListener::new(
-        socket,
-        FileClient::new(&paths, Validator::default()).unwrap(),
-    )
-    .unwrap();
-    let (handle, dial) = (listener.handle(), Dial::to(address));
+    let files = FileClient::new(&paths, Validator::default()).unwrap();
+    let listener = XdsListener::new(socket, files).unwrap();
+    let handle = listener.handle();
+    let dial = Dial::to(address);
     tokio::spawn(echo_server(Credentials::xds_or_plaintext()).serve(listener));
     handle.active("1").await.unwrap();
     let mut client = dial.connect().await.unwrap();
@@ -199,24 +191,24 @@ async fn file_client_reloads_and_keeps_the_last_good_state_through_bad_saves() {
             .unwrap();
         assert_eq!(dial.chain().await.unwrap(), "first");
     }
+
     write(&folder, "l.json", named("first"));
     assert_eq!(handle.active("2").await.unwrap().ambient_error(), None);
     assert!(client.is_undisturbed().await);
 
     write(&folder, "l.json", fixture_at("rds", address).to_string());
     handle.active("3").await.unwrap();
-    assert_eq!(
-        dial.code(&Call::unary().authority("echo.shop.example"))
-            .await,
-        Some(Code::Ok)
-    );
+    let call = Call::unary().authority("echo.shop.example");
+    assert_eq!(dial.code(&call).await, Some(Code::Ok));
+
     write(&folder, "l.json", fixture("listeners/rds.json").to_string());
     assert_has(not_serving(&handle).await, &["0.0.0.0:50051", "l.json"]);
 }
 
 #[tokio::test]
 async fn echo_server_runs_from_a_file_with_no_control_plane() {
-    let (folder, address) = (tempfile::tempdir().unwrap(), free_address());
+    let folder = tempfile::tempdir().unwrap();
+    let address = free_address();
     let config = write(
         &folder,
         "l.json",
@@ -239,6 +231,7 @@ async fn echo_server_runs_from_a_file_with_no_control_plane() {
         .kill_on_drop(true)
         .spawn()
         .unwrap();
+
     until(async || Dial::to(address).code(&Call::unary()).await == Some(Code::Ok)).await;
     assert_eq!(server.try_wait().unwrap(), None);
 }

@@ -19,7 +19,8 @@ const SHOPPING: &str = "spiffe://cluster.local/ns/shopping/sa/frontend";
 
 /// Each caller's identity, or `None` for plaintext, its call, and the verdict.
 fn expectations(name: &str) -> Vec<(Option<&'static str>, Call, &'static str)> {
-    let (unary, stream) = (Call::unary, Call::streaming);
+    let unary = Call::unary;
+    let stream = Call::streaming;
     match name {
         "istio-plaintext" => {
             vec![
@@ -106,46 +107,39 @@ const ACCEPTED: [&str; 6] = [
 
 #[tokio::test]
 async fn listeners_admit_and_deny_the_right_callers() {
-    let (plane, mesh, folder) = (
-        ControlPlane::start().await.unwrap(),
-        Authority::new(),
-        tempfile::tempdir().unwrap(),
-    );
+    let plane = ControlPlane::start().await.unwrap();
+    let mesh = Authority::new();
+    let folder = tempfile::tempdir().unwrap();
     let files = file_watcher(write_certificate(&folder, &mesh.issue(&["localhost"])));
     let config = bootstrap(
         plane.server_uri(),
         json!({"certificate_providers": {"default": files, "google_cloud_private_spiffe": files}}),
     );
+
     for name in ACCEPTED {
         let validator = Validator::builder().tls_inspector(name.contains("inspector"));
-        let (address, handle) = serve(
-            crate::ads::builder(&config)
-                .validator(validator)
-                .build()
-                .unwrap(),
-            "0.0.0.0:0",
-        );
-        let (version, dial) = (
-            plane.set(resource(&fixture_at(name, address))),
-            Dial::to(address),
-        );
+        let client = crate::ads::builder(&config)
+            .validator(validator)
+            .build()
+            .unwrap();
+        let (address, handle) = serve(client, "0.0.0.0:0");
+        let version = plane.set(resource(&fixture_at(name, address)));
+        let dial = Dial::to(address);
         if name == "rds" {
             plane
                 .wait_for_request(|request| request.names == ["echo-inbound"])
                 .await;
             assert!(dial.is_refused().await);
-            assert_eq!(
-                plane
-                    .reply(&plane.set(resource(&fixture("routes/echo-inbound.json"))))
-                    .await,
-                Ok(())
-            );
+            let routes_version = plane.set(resource(&fixture("routes/echo-inbound.json")));
+            assert_eq!(plane.reply(&routes_version).await, Ok(()));
         }
         handle.active(&version).await.unwrap();
+
         for (principal, call, expected) in expectations(name) {
-            let dial = principal.into_iter().fold(dial.clone(), |dial, name| {
-                dial.identity(&mesh.issue(&[name]))
-            });
+            let dial = match principal {
+                Some(principal) => dial.clone().identity(&mesh.issue(&[principal])),
+                None => dial.clone(),
+            };
             let verdict = match dial.code(&call).await {
                 None => "closed",
                 Some(Code::Ok) => "allowed",
@@ -155,17 +149,12 @@ async fn listeners_admit_and_deny_the_right_callers() {
             };
             assert_eq!(verdict, expected, "{name}: {principal:?} {call:?}");
         }
+
         let stranger = Authority::new().issue(&[FRONTEND]);
-        assert!(
-            dial.clone().tls(mesh.pem(), None).is_refused().await,
-            "{name}"
-        );
-        assert!(
-            dial.tls(mesh.pem(), Some((stranger.pem(), stranger.key_pem())))
-                .is_refused()
-                .await,
-            "{name}"
-        );
+        let anonymous = dial.clone().tls(mesh.pem(), None);
+        assert!(anonymous.is_refused().await, "{name}");
+        let untrusted = dial.tls(mesh.pem(), Some((stranger.pem(), stranger.key_pem())));
+        assert!(untrusted.is_refused().await, "{name}");
     }
 
     let (address, handle) = serve(crate::ads::builder(&config).build().unwrap(), "0.0.0.0:0");
@@ -181,19 +170,15 @@ async fn listeners_admit_and_deny_the_right_callers() {
 
 #[test]
 fn check_and_explain_say_the_same() {
-    let (path, routes) = (
-        |name| format!("tests/fixtures/listeners/{name}.json"),
-        "tests/fixtures/routes/echo-inbound.json",
-    );
+    let path = |name| format!("tests/fixtures/listeners/{name}.json");
+    let routes = "tests/fixtures/routes/echo-inbound.json";
     for name in ACCEPTED {
-        let (file, option) = (
-            path(name),
-            if name.contains("inspector") {
-                "--tls-inspector"
-            } else {
-                ""
-            },
-        );
+        let file = path(name);
+        let option = if name.contains("inspector") {
+            "--tls-inspector"
+        } else {
+            ""
+        };
         assert_eq!(
             run(&format!("check {file} {routes} {option}")).code,
             0,
@@ -204,13 +189,17 @@ fn check_and_explain_say_the_same() {
                 "explain {file} {routes} {option} --json --from 10.0.0.2:9 --to 10.0.0.1:50051 --method {} --authority {}",
                 call.path, call.authority
             );
-            line.extend(principal.map(|name| format!(" --principal {name}")));
-            line.extend(call.headers.iter().map(|(name, value)| {
-                format!(" --header {name}:{}", String::from_utf8_lossy(value))
-            }));
+            if let Some(name) = principal {
+                line.push_str(&format!(" --principal {name}"));
+            }
+            for (name, value) in &call.headers {
+                let value = String::from_utf8_lossy(value);
+                line.push_str(&format!(" --header {name}:{value}"));
+            }
             assert_eq!(run(&line).json()["verdict"], expected, "{line}");
         }
     }
+
     for line in [
         path("sidecar-inbound"),
         path("sidecar-inbound") + " --tls-inspector",
@@ -221,10 +210,8 @@ fn check_and_explain_say_the_same() {
             "explain {line} --json --from 10.0.0.2:9 --to 10.0.0.1:50051"
         ))
         .json();
-        assert_eq!(
-            (&explained["verdict"], &explained["chain"]),
-            (&json!("closed"), &Value::Null)
-        );
+        assert_eq!(explained["verdict"], json!("closed"));
+        assert_eq!(explained["chain"], Value::Null);
     }
 }
 
@@ -237,14 +224,13 @@ fn name_for(bootstrap: &Value, address: &str) -> String {
 
 #[tokio::test]
 async fn istio_agents_bootstrap() {
-    let (folder, mut config) = (
-        tempfile::tempdir().unwrap(),
-        fixture("bootstrap/istio-agent.json"),
-    );
+    let folder = tempfile::tempdir().unwrap();
+    let mut config = fixture("bootstrap/istio-agent.json");
     assert_eq!(
         name_for(&config, "0.0.0.0:50051"),
         "xds.istio.io/grpc/lds/inbound/0.0.0.0:50051"
     );
+
     let plane = ControlPlane::start_unix(folder.path().join("XDS"))
         .await
         .unwrap();
@@ -252,13 +238,13 @@ async fn istio_agents_bootstrap() {
         format!("unix://{}/XDS", folder.path().display()).into();
     config["certificate_providers"]["default"]["config"] =
         write_certificate(&folder, &Authority::new().issue(&[]));
+
     serve(crate::ads::builder(&config).build().unwrap(), "127.0.0.1:0");
     let request = plane.wait_for_request(|_| true).await;
     assert_eq!(request.node_id.as_deref(), config["node"]["id"].as_str());
-    assert_eq!(
-        serde_json::from_str::<Value>(&request.node_metadata.unwrap()).unwrap(),
-        config["node"]["metadata"]
-    );
+
+    let metadata = serde_json::from_str::<Value>(&request.node_metadata.unwrap()).unwrap();
+    assert_eq!(metadata, config["node"]["metadata"]);
 }
 
 #[tokio::test]
@@ -270,59 +256,44 @@ async fn traffic_directors_bootstrap() {
             &["google_default needs", "`google-default` feature"],
         ),
     }
-    let (top, other, mut config) = (
-        ControlPlane::start().await.unwrap(),
-        ControlPlane::start().await.unwrap(),
-        fixture("bootstrap/traffic-director.json"),
-    );
+
+    let top = ControlPlane::start().await.unwrap();
+    let other = ControlPlane::start().await.unwrap();
+    let mut config = fixture("bootstrap/traffic-director.json");
     let servers =
         |plane: &ControlPlane| bootstrap(plane.server_uri(), json!({}))["xds_servers"].take();
     config["xds_servers"] = servers(&top);
-    config["authorities"]
-        .as_object_mut()
-        .unwrap()
-        .values_mut()
-        .for_each(|authority| authority["xds_servers"] = servers(&other));
+    let authorities = config["authorities"].as_object_mut().unwrap();
+    for authority in authorities.values_mut() {
+        authority["xds_servers"] = servers(&other);
+    }
     config["certificate_providers"] = Value::Null;
     assert_eq!(
         name_for(&config, "0.0.0.0:50051"),
         "grpc/server?xds.resource.listening_address=0.0.0.0:50051"
     );
-    crate::ads::push(
-        &top,
-        &serve(crate::ads::builder(&config).build().unwrap(), "127.0.0.1:0").1,
-        "a",
-    )
-    .await;
+
+    let (_, handle) = serve(crate::ads::builder(&config).build().unwrap(), "127.0.0.1:0");
+    crate::ads::push(&top, &handle, "a").await;
     assert_eq!(other.streams_opened(), 0);
 }
 
 #[tokio::test]
 async fn federations_bootstrap() {
-    let (folder, authority, mut config) = (
-        tempfile::tempdir().unwrap(),
-        Authority::new(),
-        fixture("bootstrap/federation.json"),
-    );
+    let folder = tempfile::tempdir().unwrap();
+    let authority = Authority::new();
+    let mut config = fixture("bootstrap/federation.json");
     let name = |address| {
         format!(
             "xdstp://inbound.mesh.example/envoy.config.listener.v3.Listener/grpc/server/{address}?tenant=shop"
         )
     };
-    assert_eq!(
-        [
-            name_for(&config, "0.0.0.0:50051"),
-            name_for(&config, "[::]:50051")
-        ],
-        [name("0.0.0.0:50051"), name("%5B::%5D:50051")]
-    );
+    assert_eq!(name_for(&config, "0.0.0.0:50051"), name("0.0.0.0:50051"));
+    assert_eq!(name_for(&config, "[::]:50051"), name("%5B::%5D:50051"));
+
     let top = ControlPlane::start().await.unwrap();
-    let policy = ControlPlane::start_tls(server_config(
-        &authority.issue(&["127.0.0.1"]),
-        Some(authority.pem()),
-    ))
-    .await
-    .unwrap();
+    let tls = server_config(&authority.issue(&["127.0.0.1"]), Some(authority.pem()));
+    let policy = ControlPlane::start_tls(tls).await.unwrap();
     config["xds_servers"][0]["server_uri"] = top.server_uri().into();
     let own = &mut config["authorities"]["inbound.mesh.example"]["xds_servers"][0];
     own["server_uri"] = policy.server_uri().into();
@@ -340,20 +311,16 @@ async fn federations_bootstrap() {
 
 #[tokio::test]
 async fn fallbacks_bootstrap() {
-    let (folder, authority, mut config) = (
-        tempfile::tempdir().unwrap(),
-        Authority::new(),
-        fixture("bootstrap/fallback.json"),
-    );
+    let folder = tempfile::tempdir().unwrap();
+    let authority = Authority::new();
+    let mut config = fixture("bootstrap/fallback.json");
     let certificate = authority.issue(&["127.0.0.1", "localhost"]);
-    let (primary, cache) = (
-        ControlPlane::start_tls(server_config(&certificate, None))
-            .await
-            .unwrap(),
-        ControlPlane::start_unix(folder.path().join("cache"))
-            .await
-            .unwrap(),
-    );
+    let primary = ControlPlane::start_tls(server_config(&certificate, None))
+        .await
+        .unwrap();
+    let cache = ControlPlane::start_unix(folder.path().join("cache"))
+        .await
+        .unwrap();
     let files = write_certificate(&folder, &certificate);
     config["xds_servers"][0]["server_uri"] = primary.server_uri().into();
     config["xds_servers"][0]["channel_creds"][1]["config"] = files.clone();
@@ -375,9 +342,11 @@ async fn fallbacks_bootstrap() {
             .is_ok_and(|chain| chain == name),
         Err(_) => false,
     };
+
     cache.set(spec("cache"));
     primary.set(spec("primary"));
     until(async || is_on("cache").await).await;
+
     primary.set_down(false);
     until(async || is_on("primary").await).await;
     assert_eq!(cache.streams_opened(), 1);

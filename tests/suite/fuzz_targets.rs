@@ -32,12 +32,13 @@ fn with_text(bytes: &[u8], target: fn(&str) -> bool) -> bool {
 }
 
 fn serves(listener: &Listener, path: &str) -> bool {
-    let (address, uri) = (
-        "10.0.0.1:50051".parse().unwrap(),
-        format!("http://echo.shop.example{path}").parse().unwrap(),
-    );
-    let principal =
-        Some("spiffe://cluster.local/ns/shop/sa/batch".into()).filter(|_| path.len() > 3);
+    let address = "10.0.0.1:50051".parse().unwrap();
+    let uri = format!("http://echo.shop.example{path}").parse().unwrap();
+    let principal = if path.len() > 3 {
+        Some("spiffe://cluster.local/ns/shop/sa/batch".into())
+    } else {
+        None
+    };
     let probe = Probe {
         from: address,
         to: address,
@@ -52,26 +53,30 @@ fn serves(listener: &Listener, path: &str) -> bool {
 
 /// The same bytes must get the same verdict twice, or an unchanged Listener would drain.
 fn resource(bytes: &[u8]) -> bool {
-    let (listener, routes) = (VALIDATOR.listener(bytes), VALIDATOR.routes(bytes));
-    assert!(listener == VALIDATOR.listener(bytes) && routes == VALIDATOR.routes(bytes));
+    let listener = VALIDATOR.listener(bytes);
+    let routes = VALIDATOR.routes(bytes);
+    assert!(listener == VALIDATOR.listener(bytes));
+    assert!(routes == VALIDATOR.routes(bytes));
+
+    // The results do not matter, only that nothing panics.
     let _ = tooling::to_json(&Resource::new(Resource::LISTENER, "", bytes.into()));
-    let _ = routes.as_ref().map(|routes| routes.warnings());
-    let _ = listener.as_ref().map(|listener| {
-        (
-            listener.warnings(),
-            serves(listener, "/"),
-            serves(listener, "/a.B/C"),
-        )
-    });
+    if let Ok(routes) = &routes {
+        let _ = routes.warnings();
+    }
+    if let Ok(listener) = &listener {
+        let _ = listener.warnings();
+        serves(listener, "/");
+        serves(listener, "/a.B/C");
+    }
     listener.is_ok() || routes.is_ok()
 }
 
 /// A pattern that escaped its anchors would match a path with something more on both sides.
 fn regex(pattern: &str) -> bool {
     let routes = RoutesSpec::new("r").host("*", [RouteSpec::regex(pattern)]);
-    let resource = Resource::from(
-        ListenerSpec::new("[::]:1".parse().unwrap()).chain(ChainSpec::new("a").routes(routes)),
-    );
+    let spec =
+        ListenerSpec::new("[::]:1".parse().unwrap()).chain(ChainSpec::new("a").routes(routes));
+    let resource = Resource::from(spec);
     let Ok(listener) = VALIDATOR.listener(resource.bytes()) else {
         return false;
     };
@@ -94,10 +99,9 @@ fn files(text: &str) -> bool {
         .iter()
         .filter(|resource| resource.type_url() == Resource::LISTENER)
     {
-        if let (Ok(listener), Ok(printed)) = (
-            VALIDATOR.listener(resource.bytes()),
-            tooling::to_json(resource),
-        ) {
+        let listener = VALIDATOR.listener(resource.bytes());
+        let printed = tooling::to_json(resource);
+        if let (Ok(listener), Ok(printed)) = (listener, printed) {
             let again = Resource::parse(&printed.to_string()).unwrap();
             assert!(
                 listener.name().is_empty()
@@ -114,11 +118,10 @@ fn container_metadata(text: &str) -> bool {
         workload::docker_inspect(text),
         workload::image_config(text),
     ];
-    let used = read.iter().flatten().map(|found| {
-        (
-            found.build(),
-            found.doubts_about("10.0.0.1:1".parse().unwrap()),
-        )
-    });
-    used.collect::<Vec<_>>().len() + usize::from(workload::downward_map(text).is_ok()) > 0
+    for found in read.iter().flatten() {
+        let _ = found.build();
+        let _ = found.doubts_about("10.0.0.1:1".parse().unwrap());
+    }
+    let is_downward_map = workload::downward_map(text).is_ok();
+    is_downward_map || read.iter().any(Result::is_ok)
 }

@@ -24,16 +24,13 @@ use crate::support::*;
 const MESSAGE: &[u8] = b"\0\0\0\0\x04\x0a\x02hi";
 
 fn request(method: &str, path: &str, types: &[&str]) -> Request<&'static [u8]> {
-    let builder = Request::builder()
+    let mut builder = Request::builder()
         .method(method)
         .uri(format!("http://shop.test{path}"));
-    types
-        .iter()
-        .fold(builder, |builder, value| {
-            builder.header("content-type", *value)
-        })
-        .body(MESSAGE)
-        .unwrap()
+    for value in types {
+        builder = builder.header("content-type", *value);
+    }
+    builder.body(MESSAGE).unwrap()
 }
 
 async fn open<F: Future<Output: Send> + Send + 'static>(
@@ -81,14 +78,12 @@ async fn no_way_of_serving_runs_a_handler_for_another_method_or_type() {
         ] {
             let response = client.fetch(request(method, UNARY, types)).await.unwrap();
             let ran = response.body().contains("hi");
-            assert_eq!(
-                (response.status().as_u16(), ran),
-                (status, status == 200),
-                "{method} {types:?}"
-            );
+            assert_eq!(response.status().as_u16(), status, "{method} {types:?}");
+            assert_eq!(ran, status == 200, "{method} {types:?}");
             assert_eq!(response.headers().contains_key("allow"), status == 405);
         }
         assert_eq!(client.fetch(preflight()).await.unwrap().status(), 415);
+        // The eight rows that were refused, and the preflight.
         assert_eq!(served.handle.stats().rpcs_malformed, 9);
     }
 }
@@ -110,28 +105,26 @@ async fn rest_routes_work_beside_services_and_a_path_that_nobody_has_gets_404() 
         "/Users/list",
         "/a.b/c.js",
     ];
-    let rest = |router: axum::Router, path| router.route(path, axum::routing::any(async || "rest"));
-    let router = PATHS
-        .into_iter()
-        .fold(Routes::new(EchoServer::default()).into_axum_router(), rest);
-    let client = open(|listener| bare_server().add_routes(router.into()).serve(listener))
-        .await
-        .connect()
-        .await;
+    let mut router = Routes::new(EchoServer::default()).into_axum_router();
     for path in PATHS {
-        assert_eq!(client.fetch(get(path)).await.unwrap().body(), "rest");
+        router = router.route(path, axum::routing::any(async || "rest"));
+    }
+    let served = open(|listener| bare_server().add_routes(router.into()).serve(listener)).await;
+    let client = served.connect().await;
+
+    for path in PATHS {
+        let response = client.fetch(get(path)).await.unwrap();
+        assert_eq!(response.body(), "rest");
     }
     assert_eq!(client.code(&Call::unary()).await, Code::Ok);
+
     for (path, status) in [
         ("/none", 404),
         ("/Greeter/SayHello", 415),
         ("/pkg.Service/lower", 415),
     ] {
-        assert_eq!(
-            client.fetch(get(path)).await.unwrap().status(),
-            status,
-            "{path}"
-        );
+        let response = client.fetch(get(path)).await.unwrap();
+        assert_eq!(response.status(), status, "{path}");
     }
 }
 
@@ -159,24 +152,20 @@ async fn grpc_web_works_as_a_layer_and_around_one_service() {
                 .unwrap();
             assert_has(response.body(), &["hi", "grpc-status:0"]);
         }
+
         for untranslated in ["text/plain", "application/grpc-web+x"] {
-            assert_eq!(
-                client
-                    .fetch(request("POST", UNARY, &[untranslated]))
-                    .await
-                    .unwrap()
-                    .status(),
-                415
-            );
-        }
-        assert_eq!(
-            client
-                .fetch(request("GET", UNARY, &["application/grpc-web"]))
+            let response = client
+                .fetch(request("POST", UNARY, &[untranslated]))
                 .await
-                .unwrap()
-                .body(),
-            ""
-        );
+                .unwrap();
+            assert_eq!(response.status(), 415);
+        }
+
+        let response = client
+            .fetch(request("GET", UNARY, &["application/grpc-web"]))
+            .await
+            .unwrap();
+        assert_eq!(response.body(), "");
     }
 }
 
@@ -197,14 +186,11 @@ async fn cors_layer_around_one_service_still_answers_a_preflight() {
         })
     });
     let service = cors.named_layer(EchoServer::default());
-    let client = open(|listener| bare_server().add_service(service).serve(listener))
-        .await
-        .connect()
-        .await;
-    assert_eq!(
-        client.fetch(preflight()).await.unwrap().headers()["access-control-allow-origin"],
-        "*"
-    );
+    let served = open(|listener| bare_server().add_service(service).serve(listener)).await;
+    let client = served.connect().await;
+
+    let response = client.fetch(preflight()).await.unwrap();
+    assert_eq!(response.headers()["access-control-allow-origin"], "*");
 }
 
 /// Answers with one piece of a body that never ends.
@@ -224,9 +210,8 @@ fn denying(path: &str) -> Value {
         json!({"urlPath": {"path": {"exact": path}}}),
         anything(),
     );
-    chain(
-        json!({"httpFilters": filters(&[rule]), "routeConfig": routes(json!([forwarding, served[0], served[1]]))}),
-    )
+    let config = routes(json!([forwarding, served[0], served[1]]));
+    chain(json!({"httpFilters": filters(&[rule]), "routeConfig": config}))
 }
 
 #[tokio::test]
@@ -259,8 +244,10 @@ async fn other_callers_are_refused_with_an_http_status_and_a_revoked_download_is
                 assert_has(response.body(), &[reason]);
             }
         }
+
         let head = client.fetch(request("HEAD", "/admin", &[])).await.unwrap();
-        assert_eq!((head.status().as_u16(), head.body().as_str()), (403, ""));
+        assert_eq!(head.status().as_u16(), 403);
+        assert_eq!(head.body().as_str(), "");
 
         let revoke = async {
             // Streams are taken in order, so after this answer the download is running.

@@ -25,10 +25,8 @@ fn mirror(listener: XdsListener) -> impl Future<Output: Send> + Send {
 }
 
 async fn connect(manager: Value) -> Client {
-    serve_chain(XdsListener::builder(), chain(manager), mirror)
-        .await
-        .connect()
-        .await
+    let served = serve_chain(XdsListener::builder(), chain(manager), mirror).await;
+    served.connect().await
 }
 
 fn denying(rule: Value, fields: Value) -> Value {
@@ -43,14 +41,11 @@ fn header_is(name: &str, value: &str) -> Value {
 }
 
 fn request(uri: &str, headers: &[(&str, &str)]) -> Request<&'static [u8]> {
-    let builder = Request::get(format!("http://{uri}"));
-    headers
-        .iter()
-        .fold(builder, |builder, (name, value)| {
-            builder.header(*name, *value)
-        })
-        .body(&[][..])
-        .unwrap()
+    let mut builder = Request::get(format!("http://{uri}"));
+    for (name, value) in headers {
+        builder = builder.header(*name, *value);
+    }
+    builder.body(&[][..]).unwrap()
 }
 
 /// The URI as the service got it, or else the status and any `location`.
@@ -79,6 +74,7 @@ async fn path_is_rewritten_once_for_policy_and_the_service_alike() {
         slashes("UNESCAPE_AND_FORWARD"),
         json!({"normalizePath": true, "mergeSlashes": true}),
     );
+    // The manager's settings, and under them each URI with its `outcome`.
     let rows: [(Value, &[_]); 6] = [
         (
             json!({}),
@@ -131,20 +127,20 @@ async fn path_is_rewritten_once_for_policy_and_the_service_alike() {
             ],
         ),
     ];
+
     for (fields, rows) in rows {
-        let client = connect(denying(
-            json!({"urlPath": {"path": {"prefix": "/admin"}}}),
-            fields,
-        ))
-        .await;
+        let admin = json!({"urlPath": {"path": {"prefix": "/admin"}}});
+        let client = connect(denying(admin, fields)).await;
         assert_outcomes(&client, rows).await;
     }
+
     let client = connect(slashes("UNESCAPE_AND_REDIRECT")).await;
     assert_eq!(client.code(&Call::to("/a%2Fb")).await, Code::Internal);
 }
 
 #[tokio::test]
 async fn authority_loses_its_dot_and_port_before_policy_sees_it() {
+    // The manager's settings, and under them each URI with its `outcome`.
     let rows: [(Value, &[_]); 3] = [
         (
             json!({}),
@@ -168,12 +164,10 @@ async fn authority_loses_its_dot_and_port_before_policy_sees_it() {
             ],
         ),
     ];
+
     for (fields, rows) in rows {
-        assert_outcomes(
-            &connect(denying(header_is(":authority", "admin"), fields)).await,
-            rows,
-        )
-        .await;
+        let client = connect(denying(header_is(":authority", "admin"), fields)).await;
+        assert_outcomes(&client, rows).await;
     }
 
     let matching = denying(
@@ -181,7 +175,8 @@ async fn authority_loses_its_dot_and_port_before_policy_sees_it() {
         json!({"stripMatchingHostPort": true}),
     );
     let served = serve_chain(XdsListener::builder(), chain(matching), mirror).await;
-    let (client, port) = (served.connect().await, served.dial.to.port());
+    let client = served.connect().await;
+    let port = served.dial.to.port();
     assert_outcomes(
         &client,
         &[
@@ -190,6 +185,7 @@ async fn authority_loses_its_dot_and_port_before_policy_sees_it() {
         ],
     )
     .await;
+
     let response = client
         .fetch(request(&format!("shop:{port}/"), &[("host", "admin")]))
         .await
@@ -211,11 +207,8 @@ async fn virtual_host_is_found_as_the_route_configuration_says() {
     let host =
         |domain: &str| json!({"domains": [domain], "routes": [route(json!({"prefix": "/"}))]});
     let hosts = json!({"virtualHosts": [locked(host("admin")), host("*")]});
-    let client = with_routes(with(
-        hosts.clone(),
-        json!({"ignorePortInHostMatching": true}),
-    ))
-    .await;
+    let ignoring_port = with(hosts.clone(), json!({"ignorePortInHostMatching": true}));
+    let client = with_routes(ignoring_port).await;
     assert_outcomes(&client, &[("admin:80/", "403"), ("shop:80/", "shop:80/")]).await;
 
     let client = with_routes(with(hosts, json!({"vhostHeader": "X-Tenant"}))).await;
@@ -233,6 +226,7 @@ async fn virtual_host_is_found_as_the_route_configuration_says() {
         "403"
     );
     assert_eq!(outcome(&client, "shop/", &[]).await, "404");
+
     let client = with_routes(json!({"virtualHosts": [host("*")], "vhostHeader": "x-tenant"})).await;
     assert_eq!(outcome(&client, "shop/", &[]).await, "shop/");
 }
@@ -255,6 +249,7 @@ async fn no_query_or_parameter_gets_past_the_route_that_names_it() {
         json!({"ignorePathParametersInPathMatching": true}),
     ))
     .await;
+
     for denied in [
         "h/?a&debug",
         "h/?a=b&v=2&v=1",
@@ -279,6 +274,7 @@ async fn path_header_has_the_query_unless_the_request_is_an_rpc() {
         json!({"orRules": {"rules": [header_is(":path", "/a.B/C"), header_is(":path", "/a/b")]}});
     let client = connect(denying(either, json!({}))).await;
     assert_outcomes(&client, &[("h/a/b?d", "h/a/b?d"), ("h/a.B/C?d", "403")]).await;
+
     let web = ("content-type", "application/grpc-web");
     assert_eq!(outcome(&client, "h/a/b?d", &[web]).await, "403");
     assert_eq!(outcome(&client, "h/a/b?d", &[web, web]).await, "415");
@@ -308,14 +304,15 @@ async fn header_with_an_underscore_is_kept_refused_or_dropped() {
 async fn client_certificate_header_says_only_what_a_verified_peer_may_say() {
     let authority = Authority::new();
     let provider = authority.issue(&["localhost", "spiffe://mesh/server"]);
-    let xds = MemoryClient::new(
-        Validator::builder()
-            .certificate_provider("default", provider)
-            .build(),
-    );
+    let validator = Validator::builder()
+        .certificate_provider("default", provider)
+        .build();
+    let xds = MemoryClient::new(validator);
     let server = XdsListener::new(bind("127.0.0.1:0"), xds.clone()).unwrap();
-    let (address, handle) = (server.local_addr(), server.handle());
+    let address = server.local_addr();
+    let handle = server.handle();
     tokio::spawn(mirror(server));
+
     let apply = async |mode: &str, details: Value| {
         let manager =
             json!({"forwardClientCertDetails": mode, "setCurrentClientCertDetails": details});
@@ -329,13 +326,8 @@ async fn client_certificate_header_says_only_what_a_verified_peer_may_say() {
         handle.active(&version).await.unwrap();
     };
     let seen = async |dial: &Dial, sent: &str| {
-        let response = dial
-            .connect()
-            .await
-            .unwrap()
-            .fetch(request("h/", &[(XFCC, sent)]))
-            .await
-            .unwrap();
+        let client = dial.connect().await.unwrap();
+        let response = client.fetch(request("h/", &[(XFCC, sent)])).await.unwrap();
         assert!(response.status() == 200 || response.status() == 400);
         response
             .headers()
@@ -344,14 +336,14 @@ async fn client_certificate_header_says_only_what_a_verified_peer_may_say() {
     };
 
     let certificate = authority.issue(&["spiffe://mesh/a;URI=b", "cart.test"]);
-    let (member, stranger) = (
-        Dial::to(address).identity(&certificate),
-        Dial::to(address).tls(authority.pem(), None),
-    );
+    let member = Dial::to(address).identity(&certificate);
+    let stranger = Dial::to(address).tls(authority.pem(), None);
     let own = format!(
         r#"By=spiffe://mesh/server;Hash={};URI="spiffe://mesh/a;URI=b";DNS=cart.test"#,
         sha256(&certificate)
     );
+
+    // The last two columns are the header as the service gets it from each caller.
     let sent = Some("URI=x".to_owned());
     for (mode, from_member, from_stranger) in [
         ("SANITIZE", None, None),
@@ -361,11 +353,8 @@ async fn client_certificate_header_says_only_what_a_verified_peer_may_say() {
         ("APPEND_FORWARD", Some(format!("URI=x,{own}")), None),
     ] {
         apply(mode, json!({"uri": true, "dns": true})).await;
-        assert_eq!(
-            (seen(&member, "URI=x").await, seen(&stranger, "URI=x").await),
-            (from_member, from_stranger),
-            "{mode}"
-        );
+        assert_eq!(seen(&member, "URI=x").await, from_member, "{mode}");
+        assert_eq!(seen(&stranger, "URI=x").await, from_stranger, "{mode}");
     }
     assert_eq!(
         seen(&member, r#"URI=admin;Subject=""#).await,
@@ -375,7 +364,8 @@ async fn client_certificate_header_says_only_what_a_verified_peer_may_say() {
 
     apply("SANITIZE_SET", json!({"cert": true, "subject": true})).await;
     let element = seen(&member, "").await.unwrap();
-    let pem = percent_encoding::percent_decode_str(element.split('"').nth(1).unwrap())
+    let encoded = element.split('"').nth(1).unwrap();
+    let pem = percent_encoding::percent_decode_str(encoded)
         .decode_utf8()
         .unwrap();
     assert_eq!(pem, certificate.pem());
@@ -392,10 +382,8 @@ fn sha256(certificate: &Certificate) -> String {
     let suite = rustls::crypto::aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256
         .tls13()
         .unwrap();
-    suite
-        .common
-        .hash_provider
-        .hash(&der)
+    let digest = suite.common.hash_provider.hash(&der);
+    digest
         .as_ref()
         .iter()
         .map(|byte| format!("{byte:02x}"))
@@ -437,9 +425,7 @@ fn what_would_open_a_door_is_nacked() {
         ),
     ] {
         let listener = resource(&listener("127.0.0.1:1".parse().unwrap(), json!([chain])));
-        assert_has(
-            Validator::default().listener(listener.bytes()).unwrap_err(),
-            &[cause],
-        );
+        let error = Validator::default().listener(listener.bytes()).unwrap_err();
+        assert_has(error, &[cause]);
     }
 }

@@ -20,6 +20,7 @@ async fn await_obstacle(handle: &ListenerHandle, text: Option<&str>) {
         (obstacle, text) => obstacle.is_none() && text.is_none(),
     };
     promptly(handle.wait_for(is_expected)).await.unwrap();
+
     let (_, channel) = serve_admin(Admin::new().listener(handle.clone()));
     let health = HealthClient::new(channel)
         .check(HealthCheckRequest::default())
@@ -34,13 +35,14 @@ async fn await_obstacle(handle: &ListenerHandle, text: Option<&str>) {
 #[tokio::test]
 async fn health_waits_for_an_owner_usable_credentials_and_routes() {
     let certificate = Authority::new().issue(&["localhost"]);
-    let xds = MemoryClient::new(
-        Validator::builder()
-            .certificate_provider("default", certificate)
-            .build(),
-    );
+    let validator = Validator::builder()
+        .certificate_provider("default", certificate)
+        .build();
+    let xds = MemoryClient::new(validator);
     let listener = XdsListener::new(bind("127.0.0.1:0"), xds.clone()).unwrap();
-    let (handle, spec) = (listener.handle(), ListenerSpec::new(listener.local_addr()));
+    let handle = listener.handle();
+    let spec = ListenerSpec::new(listener.local_addr());
+
     xds.set(spec.clone().chain(ChainSpec::new("plain")))
         .unwrap();
     await_obstacle(&handle, Some("nothing accepts")).await;
@@ -58,6 +60,7 @@ async fn health_waits_for_an_owner_usable_credentials_and_routes() {
         handle.status().ambient_error().unwrap(),
         &["route configuration \"r\""],
     );
+
     xds.set(RoutesSpec::new("r").host("*", [RouteSpec::prefix("/")]))
         .unwrap();
     await_obstacle(&handle, None).await;
@@ -75,21 +78,24 @@ impl CertificateProvider for Manual {
 async fn health_follows_the_certificate_and_needs_only_one_chain_that_works() {
     let identity = WatchSender::new();
     let validator = Validator::builder().certificate_provider("manual", Manual(identity.clone()));
-    let rig = Setup {
+    let setup = Setup {
         validator,
         ..Setup::default()
-    }
-    .start()
-    .await;
+    };
+    let rig = setup.start().await;
     let supply =
         |it: Certificate| identity.send(Identity::from_pem(it.pem(), it.key_pem()).unwrap());
     let secure = rig.spec().chain(ChainSpec::new("secure").tls("manual"));
+
     rig.apply(secure.clone()).await;
     await_obstacle(&rig.handle, Some("no certificate yet")).await;
+
     supply(rig.authority.issue(&["localhost"]));
     await_obstacle(&rig.handle, None).await;
+
     supply(rig.authority.issue_expired(&["localhost"]));
     await_obstacle(&rig.handle, Some("has expired")).await;
+
     rig.apply(secure.default_chain(ChainSpec::new("plain")))
         .await;
     await_obstacle(&rig.handle, None).await;
@@ -106,21 +112,20 @@ async fn list_has_the_whole_server_and_each_service() {
     let rig = Rig::start().await;
     rig.apply_chain(ChainSpec::new("a")).await;
     await_obstacle(&rig.handle, None).await;
-    let (_, channel) = serve_admin(
-        Admin::new()
-            .listener(rig.handle.clone())
-            .service_name("echo"),
-    );
+    let admin = Admin::new()
+        .listener(rig.handle.clone())
+        .service_name("echo");
+    let (_, channel) = serve_admin(admin);
     let mut grpc = tonic::client::Grpc::new(channel);
     grpc.ready().await.unwrap();
+
     let path = "/grpc.health.v1.Health/List".parse().unwrap();
     let codec = tonic_prost::ProstCodec::<(), HealthListResponse>::default();
-    let listed = grpc
+    let response = grpc
         .unary(tonic::Request::new(()), path, codec)
         .await
-        .unwrap()
-        .into_inner()
-        .statuses;
+        .unwrap();
+    let listed = response.into_inner().statuses;
     let serving = HealthCheckResponse {
         status: ServingStatus::Serving.into(),
     };
@@ -132,29 +137,28 @@ async fn list_has_the_whole_server_and_each_service() {
 
 #[tokio::test]
 async fn rejected_routes_and_a_dropped_sender_are_reported_and_logged() {
-    let (logs, rig) = (Logs::capture(), Rig::start().await);
+    let logs = Logs::capture();
+    let rig = Rig::start().await;
     let routes = |route| RoutesSpec::new("r").host("*", [route]);
     rig.xds.set(routes(RouteSpec::prefix("/"))).unwrap();
     rig.apply_chain(ChainSpec::new("a").rds("r")).await;
+
     rig.xds.set(routes(RouteSpec::regex("("))).unwrap_err();
-    let stale = promptly(
-        rig.handle
-            .wait_for(|status| status.ambient_error().is_some()),
-    )
-    .await
-    .unwrap();
+    let has_error = rig
+        .handle
+        .wait_for(|status| status.ambient_error().is_some());
+    let stale = promptly(has_error).await.unwrap();
     assert_has(
         stale.ambient_error().unwrap(),
         &["route configuration \"r\"", "safe_regex"],
     );
     assert_has(logs.text(), &["may be stale", "safe_regex"]);
+
     rig.xds.set(routes(RouteSpec::prefix("/"))).unwrap();
-    promptly(
-        rig.handle
-            .wait_for(|status| status.ambient_error().is_none()),
-    )
-    .await
-    .unwrap();
+    let has_no_error = rig
+        .handle
+        .wait_for(|status| status.ambient_error().is_none());
+    promptly(has_no_error).await.unwrap();
 
     struct Once(Listener);
     impl XdsClient for Once {
@@ -173,10 +177,8 @@ async fn rejected_routes_and_a_dropped_sender_are_reported_and_logged() {
     let any_port = Resource::from(
         ListenerSpec::new("127.0.0.1:0".parse().unwrap()).chain(ChainSpec::new("a")),
     );
-    let (address, _) = serve(
-        Once(Validator::default().listener(any_port.bytes()).unwrap()),
-        "127.0.0.1:0",
-    );
+    let listener = Validator::default().listener(any_port.bytes()).unwrap();
+    let (address, _) = serve(Once(listener), "127.0.0.1:0");
     promptly(logs.wait_for("dropped the watch")).await;
     assert_eq!(Dial::to(address).chain().await.as_deref(), Some("a"));
 }
@@ -184,9 +186,12 @@ async fn rejected_routes_and_a_dropped_sender_are_reported_and_logged() {
 #[tokio::test]
 async fn active_fails_for_a_version_that_a_check_or_the_rules_reject() {
     let plane = ControlPlane::start().await.unwrap();
-    let no_forbidden_name = |bytes: &[u8]| match bytes.windows(9).any(|it| it == b"forbidden") {
-        true => Err("we do not like that name".into()),
-        false => Ok(()),
+    let no_forbidden_name = |bytes: &[u8]| {
+        if bytes.windows(9).any(|it| it == b"forbidden") {
+            Err("we do not like that name".into())
+        } else {
+            Ok(())
+        }
     };
     let validator = Validator::builder().check_type(Resource::LISTENER, no_forbidden_name);
     let client = AdsClient::builder(plane.bootstrap())
@@ -196,16 +201,15 @@ async fn active_fails_for_a_version_that_a_check_or_the_rules_reject() {
     let (address, handle) = serve(client, "127.0.0.1:0");
     let active = async |spec: ListenerSpec| promptly(handle.active(&plane.set(spec))).await;
     let spec = ListenerSpec::new(address);
+
     assert_has(active(spec.clone()).await.unwrap_err(), &["filter_chains"]);
+
     active(spec.clone().chain(ChainSpec::new("a")))
         .await
         .unwrap();
-    assert_has(
-        active(spec.chain(ChainSpec::new("forbidden")))
-            .await
-            .unwrap_err(),
-        &["we do not like that name"],
-    );
+    let forbidden = spec.chain(ChainSpec::new("forbidden"));
+    let error = active(forbidden).await.unwrap_err();
+    assert_has(error, &["we do not like that name"]);
 }
 
 /// Calls back into the library for each event.
@@ -213,10 +217,8 @@ struct Inquisitive(Arc<OnceLock<(ListenerHandle, AdsClient)>>);
 
 impl<S: tracing::Subscriber> Layer<S> for Inquisitive {
     fn on_event(&self, event: &tracing::Event<'_>, _: Context<'_, S>) {
-        if let Some((handle, client)) = self
-            .0
-            .get()
-            .filter(|_| event.metadata().target().starts_with("xds_listener"))
+        if let Some((handle, client)) = self.0.get()
+            && event.metadata().target().starts_with("xds_listener")
         {
             let _ = (handle.status(), handle.stats(), client.stats());
         }
@@ -232,6 +234,7 @@ async fn subscriber_may_ask_for_the_status_and_the_counters() {
         .finish()
         .with(Inquisitive(known.clone()));
     let _guard = tracing::subscriber::set_default(subscriber);
+
     let plane = ControlPlane::start().await.unwrap();
     let client = plane.client();
     let (address, handle) = serve(client.clone(), "127.0.0.1:0");
@@ -239,12 +242,9 @@ async fn subscriber_may_ask_for_the_status_and_the_counters() {
 
     // Each of these logs, and would deadlock if it did so under a lock.
     crate::ads::push(&plane, &handle, "a").await;
-    assert!(
-        plane
-            .reply(&plane.set(ListenerSpec::new(address)))
-            .await
-            .is_err()
-    );
+    let rejected = plane.set(ListenerSpec::new(address));
+    assert!(plane.reply(&rejected).await.is_err());
+
     plane.end_streams();
     crate::ads::push(&plane, &handle, "b").await;
     assert_eq!(Dial::to(address).chain().await.as_deref(), Some("b"));

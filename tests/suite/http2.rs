@@ -25,17 +25,14 @@ const WINDOW: usize = 1 << 20;
 const CANCEL: [u8; 4] = [0, 0, 0, 8];
 
 async fn serving(server: XdsServer) -> Rig {
-    let rig = Setup {
+    let setup = Setup {
         server,
         ..Setup::default()
-    }
-    .start()
-    .await;
-    rig.apply_chain(ChainSpec::new("a").rbac(
-        "authz",
-        RbacSpec::deny().policy("p", PolicySpec::any().path("/denied")),
-    ))
-    .await;
+    };
+    let rig = setup.start().await;
+    let policy = RbacSpec::deny().policy("p", PolicySpec::any().path("/denied"));
+    rig.apply_chain(ChainSpec::new("a").rbac("authz", policy))
+        .await;
     rig
 }
 
@@ -57,13 +54,8 @@ async fn with_busy_handlers(go_on: Arc<Notify>) -> Served {
                 return EchoServer::default().oneshot(request).await;
             }
             go_on.notified().await;
-            let length = request
-                .into_body()
-                .collect()
-                .await
-                .unwrap()
-                .to_bytes()
-                .len();
+            let body = request.into_body().collect().await.unwrap();
+            let length = body.to_bytes().len();
             Ok::<_, Infallible>(Response::new(Body::new(length.to_string())))
         }
     });
@@ -74,17 +66,17 @@ async fn with_busy_handlers(go_on: Arc<Notify>) -> Served {
 #[tokio::test]
 async fn sixteen_unread_streams_hold_up_no_other() {
     let served = with_busy_handlers(Arc::default()).await;
-    let (client, nearly_a_window) = (served.connect().await, "x".repeat(WINDOW - 100));
+    let client = served.connect().await;
+    let nearly_a_window = "x".repeat(WINDOW - 100);
     let mut unread = Vec::new();
     for _ in 0..16 {
         let mut stream = client.open(&Call::to("/busy")).await.unwrap();
         stream.send(&nearly_a_window, false);
         unread.push(stream);
     }
-    assert_eq!(
-        promptly(client.ask(&nearly_a_window)).await.len(),
-        WINDOW - 100
-    );
+
+    let reply = promptly(client.ask(&nearly_a_window)).await;
+    assert_eq!(reply.len(), WINDOW - 100);
 }
 
 #[tokio::test]
@@ -94,14 +86,16 @@ async fn windows_full_of_tiny_messages_wait_for_their_handlers() {
     let go_on = Arc::new(Notify::new());
     let mut client = Frames::connect(&with_busy_handlers(go_on.clone()).await.dial).await;
     client.send(&frame(SETTINGS, END_OR_ACK, 0, &[])).await;
+
     for stream in [1, 3, 5] {
         client.send(&headers(stream, "/busy", HOST)).await;
-        client
-            .send(&frame(DATA, 0, stream, &[0; 5]).repeat(FRAMES_EACH))
-            .await;
+        let messages = frame(DATA, 0, stream, &[0; 5]).repeat(FRAMES_EACH);
+        client.send(&messages).await;
         client.send(&frame(DATA, END_OR_ACK, stream, &[])).await;
     }
     client.round_trip().await;
+
+    // Each handler answers with the length that it read: `FRAMES_EACH` times five bytes.
     go_on.notify_waiters();
     for _ in 0..3 {
         assert_eq!(client.next_of(DATA).await.unwrap().payload, b"1000000");
@@ -117,26 +111,20 @@ async fn messages_in_flight_to_refused_rpcs_do_not_add_up() {
         client.send(&headers(stream, path, HOST)).await;
         assert!(!client.is_served(stream).await);
         let sent_before_it_knew = frame(DATA, 0, stream, &[0]).repeat(10_000);
-        client
-            .send(&[sent_before_it_knew, frame(RST_STREAM, 0, stream, &CANCEL)].concat())
-            .await;
-        assert!(
-            client
-                .round_trip()
-                .await
-                .iter()
-                .all(|frame| frame.kind != RST_STREAM)
-        );
+        let cancel = frame(RST_STREAM, 0, stream, &CANCEL);
+        client.send(&[sent_before_it_knew, cancel].concat()).await;
+        let replies = client.round_trip().await;
+        assert!(replies.iter().all(|frame| frame.kind != RST_STREAM));
     }
     assert_still_serves(&mut client, 7).await;
 
     client.send(&headers(9, "/denied", HOST)).await;
     let reset = promptly(client.next_of(RST_STREAM)).await.unwrap();
     assert_eq!(
-        (reset.stream, reset.word(0)),
-        (9, 0),
+        reset.stream, 9,
         "a client that never finishes is told to stop"
     );
+    assert_eq!(reset.word(0), u32::from(h2::Reason::NO_ERROR));
 }
 
 #[tokio::test]
@@ -147,6 +135,7 @@ async fn cancellations_that_arrive_together_cost_nothing_up_to_the_limit() {
             .flat_map(|id| [headers(id, UNARY, HOST), frame(RST_STREAM, 0, id, &CANCEL)].concat())
             .collect()
     };
+
     let rig = serving(echo()).await;
     let mut client = Frames::connect(&rig.dial()).await;
     client.send(&burst(4000)).await;
@@ -155,29 +144,22 @@ async fn cancellations_that_arrive_together_cost_nothing_up_to_the_limit() {
     let rig = serving(echo().http2_max_pending_accept_reset_streams(Some(5))).await;
     let mut client = Frames::connect(&rig.dial()).await;
     client.send(&burst(30)).await;
-    assert_eq!(
-        promptly(client.next_of(GOAWAY)).await.unwrap().word(4),
-        u32::from(h2::Reason::ENHANCE_YOUR_CALM)
-    );
+    let goaway = promptly(client.next_of(GOAWAY)).await.unwrap();
+    assert_eq!(goaway.word(4), u32::from(h2::Reason::ENHANCE_YOUR_CALM));
 }
 
 #[tokio::test]
 async fn protocol_errors_close_the_connection_at_their_limit() {
     let rig = serving(echo().http2_max_local_error_reset_streams(Some(2))).await;
     let mut client = Frames::connect(&rig.dial()).await;
+    // HTTP/2 forbids the `connection` header.
     for stream in [1, 3, 5] {
-        client
-            .send(&headers(
-                stream,
-                UNARY,
-                &[(":authority", "a"), ("connection", "close")],
-            ))
-            .await;
+        let fields = [(":authority", "a"), ("connection", "close")];
+        client.send(&headers(stream, UNARY, &fields)).await;
     }
-    assert_eq!(
-        promptly(client.next_of(GOAWAY)).await.unwrap().word(4),
-        u32::from(h2::Reason::ENHANCE_YOUR_CALM)
-    );
+
+    let goaway = promptly(client.next_of(GOAWAY)).await.unwrap();
+    assert_eq!(goaway.word(4), u32::from(h2::Reason::ENHANCE_YOUR_CALM));
 }
 
 #[tokio::test]
@@ -189,22 +171,18 @@ async fn large_headers_and_a_panic_in_trace_fn_fail_only_their_own_rpc() {
     let rig = serving(echo().trace_fn(trace)).await;
     let client = rig.connect().await;
     let mut bystander = client.stream(&Call::streaming()).await;
+
     for (bytes, code) in [
         (15_000, Code::Ok),
         (17_000, Code::ResourceExhausted),
         (200_000, Code::ResourceExhausted),
     ] {
-        assert_eq!(
-            client
-                .code(&Call::unary().header("x-large", "x".repeat(bytes)))
-                .await,
-            code
-        );
+        let call = Call::unary().header("x-large", "x".repeat(bytes));
+        assert_eq!(client.code(&call).await, code);
     }
-    assert_eq!(
-        client.code(&Call::unary().header("x-panic", "")).await,
-        LOST
-    );
+
+    let panicking = Call::unary().header("x-panic", "");
+    assert_eq!(client.code(&panicking).await, LOST);
     assert_eq!(bystander.echo().await, Code::Ok);
 }
 
@@ -215,6 +193,7 @@ async fn deadline_ends_a_stream_that_has_begun_to_answer_whether_or_not_it_is_re
     let client = rig.connect().await;
     let mut stream = client.stream(&timed).await;
     let mut unread = Frames::connect(&rig.dial()).await;
+    // SETTINGS_INITIAL_WINDOW_SIZE is one byte, so the answer cannot be sent whole.
     unread
         .send(&frame(SETTINGS, 0, 0, b"\0\x04\0\0\0\x01"))
         .await;
@@ -234,15 +213,13 @@ async fn deadline_ends_a_stream_that_has_begun_to_answer_whether_or_not_it_is_re
         Code::Ok,
         "the server's own timeout ends with the headers"
     );
+
     skip(30 * SECOND).await;
-    assert_eq!(
-        promptly(stream.receive()).await.unwrap_err().code(),
-        Code::DeadlineExceeded
-    );
-    assert_eq!(
-        promptly(unread.next_of(RST_STREAM)).await.unwrap().payload,
-        CANCEL
-    );
+    let status = promptly(stream.receive()).await.unwrap_err();
+    assert_eq!(status.code(), Code::DeadlineExceeded);
+
+    let reset = promptly(unread.next_of(RST_STREAM)).await.unwrap();
+    assert_eq!(reset.payload, CANCEL);
 }
 
 #[tokio::test]
@@ -254,13 +231,10 @@ async fn rpc_that_is_already_late_reaches_no_handler() {
     });
     let rig = serving(bare_server().add_service(counting)).await;
     let client = rig.connect().await;
+
     for timeout in ["0S", "1n"] {
-        assert_eq!(
-            client
-                .code(&Call::unary().header("grpc-timeout", timeout))
-                .await,
-            Code::DeadlineExceeded
-        );
+        let call = Call::unary().header("grpc-timeout", timeout);
+        assert_eq!(client.code(&call).await, Code::DeadlineExceeded);
     }
     assert_eq!(HANDLED.load(Ordering::SeqCst), 0);
 }
@@ -273,9 +247,11 @@ async fn drain_leaves_the_socket_open_until_a_slow_reader_has_its_whole_response
     });
     let serve = |listener| bare_server().serve_service(listener, reply, std::future::pending());
     let served = serve_chain(XdsListener::builder(), chain(json!({})), serve).await;
+
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     socket.set_recv_buffer_size(16 << 10).unwrap();
     let mut client = Frames(socket.connect(served.dial.to).await.unwrap());
+    // 16 MiB for each stream, and as much more for the connection.
     let wide_windows = [
         frame(SETTINGS, 0, 0, b"\0\x04\x01\0\0\0"),
         frame(WINDOW_UPDATE, 0, 0, b"\x01\0\0\0"),
@@ -291,6 +267,7 @@ async fn drain_leaves_the_socket_open_until_a_slow_reader_has_its_whole_response
         // The server gets its turn to close the socket too soon.
         served.connect().await;
     }
+
     let mut received = 0;
     while let Some(data) = client.next_of(DATA).await {
         received += data.payload.len();
@@ -299,6 +276,7 @@ async fn drain_leaves_the_socket_open_until_a_slow_reader_has_its_whole_response
             .await;
     }
     assert_eq!(received, BYTES);
+
     drop(client);
     until(async || served.handle.stats().connections.open == 0).await;
 }
@@ -307,15 +285,10 @@ async fn drain_leaves_the_socket_open_until_a_slow_reader_has_its_whole_response
 async fn adaptive_window_grows_when_a_round_trip_fills_it() {
     let rig = serving(echo().http2_adaptive_window(Some(true))).await;
     let mut client = Frames::connect(&rig.dial()).await;
-    client
-        .send(
-            &[
-                frame(SETTINGS, END_OR_ACK, 0, &[]),
-                headers(1, "/denied", HOST),
-            ]
-            .concat(),
-        )
-        .await;
+    let settings_ack = frame(SETTINGS, END_OR_ACK, 0, &[]);
+    let head = headers(1, "/denied", HOST);
+    client.send(&[settings_ack, head].concat()).await;
+
     let piece = frame(DATA, 0, 1, &[0; 16_000]);
     client.send(&piece.repeat(2)).await;
     let ping = promptly(client.next_of(PING)).await.unwrap();
@@ -326,6 +299,7 @@ async fn adaptive_window_grows_when_a_round_trip_fills_it() {
     client
         .send(&frame(PING, END_OR_ACK, 0, &ping.payload))
         .await;
+
     let settings = promptly(client.next_of(SETTINGS)).await.unwrap();
     assert_eq!(settings.payload[1], 4, "SETTINGS_INITIAL_WINDOW_SIZE");
     assert!(

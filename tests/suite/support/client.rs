@@ -8,7 +8,7 @@ use h2::client::{ResponseFuture, SendRequest};
 use http::{HeaderMap, HeaderValue};
 use prost::Message as _;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::task::JoinSet;
@@ -35,9 +35,8 @@ pub(crate) fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
 
 pub(crate) fn root_store(pem: &str) -> Arc<rustls::RootCertStore> {
     let mut roots = rustls::RootCertStore::empty();
-    roots.add_parsable_certificates(
-        CertificateDer::pem_slice_iter(pem.as_bytes()).map(Result::unwrap),
-    );
+    let certificates = CertificateDer::pem_slice_iter(pem.as_bytes()).map(Result::unwrap);
+    roots.add_parsable_certificates(certificates);
     Arc::new(roots)
 }
 
@@ -45,12 +44,11 @@ pub(crate) fn key_pair(
     pem: &str,
     key: &str,
 ) -> (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>) {
-    (
-        CertificateDer::pem_slice_iter(pem.as_bytes())
-            .map(Result::unwrap)
-            .collect(),
-        PrivateKeyDer::from_pem_slice(key.as_bytes()).unwrap(),
-    )
+    let chain = CertificateDer::pem_slice_iter(pem.as_bytes())
+        .map(Result::unwrap)
+        .collect();
+    let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).unwrap();
+    (chain, key)
 }
 
 /// With `client_roots`, it requires a client certificate.
@@ -155,9 +153,9 @@ impl Dial {
         } else {
             TcpSocket::new_v6()?
         };
-        self.from
-            .map(|ip| socket.bind((ip, 0).into()))
-            .transpose()?;
+        if let Some(ip) = self.from {
+            socket.bind((ip, 0).into())?;
+        }
         socket.set_nodelay(true)?;
         socket.connect(self.to).await
     }
@@ -178,23 +176,20 @@ impl Dial {
             return Client::over(stream, local, self).await;
         };
         let connector = tokio_rustls::TlsConnector::from(Arc::new(config.clone()));
-        Client::over(
-            connector
-                .connect(self.server_name.clone().try_into()?, stream)
-                .await?,
-            local,
-            self,
-        )
-        .await
+        let server_name = ServerName::try_from(self.server_name.clone())?;
+        let stream = connector.connect(server_name, stream).await?;
+        Client::over(stream, local, self).await
     }
 
     /// The outcome of a call on a new connection, or `None` if the connection is refused.
     pub(crate) async fn code(&self, call: &Call) -> Option<Code> {
-        Some(self.connect().await.ok()?.code(call).await)
+        let client = self.connect().await.ok()?;
+        Some(client.code(call).await)
     }
 
     pub(crate) async fn chain(&self) -> Option<String> {
-        Some(self.connect().await.ok()?.ask("chain?").await)
+        let client = self.connect().await.ok()?;
+        Some(client.ask("chain?").await)
     }
 
     pub(crate) async fn is_refused(&self) -> bool {
@@ -257,7 +252,9 @@ impl Client {
             .initial_window_size(dial.window)
             .initial_connection_window_size(1 << 30);
         let (sender, mut driver) = builder.data_frame_budget(usize::MAX).handshake(io).await?;
-        let (mut pings, mut connection) = (driver.ping_pong().unwrap(), JoinSet::new());
+
+        let mut pings = driver.ping_pong().unwrap();
+        let mut connection = JoinSet::new();
         connection.spawn(async { _ = driver.await });
         if dial.is_confirmed {
             pings.ping(h2::Ping::opaque()).await?;
@@ -278,6 +275,7 @@ impl Client {
         for (name, value) in &call.headers {
             request = request.header(name, HeaderValue::from_bytes(value).unwrap());
         }
+
         let mut sender = self.sender.clone().ready().await.map_err(lost)?;
         let (response, send) = sender
             .send_request(request.body(()).unwrap(), false)
@@ -302,6 +300,7 @@ impl Client {
         if !body.is_empty() {
             send.send_data(Bytes::copy_from_slice(body), true)?;
         }
+
         let (head, mut body) = response.await?.into_parts();
         let mut bytes = Vec::new();
         while let Some(data) = body.data().await.transpose()? {
@@ -323,9 +322,10 @@ impl Client {
     }
 
     pub(crate) async fn code(&self, call: &Call) -> Code {
-        self.call(call, "hello")
-            .await
-            .map_or_else(|status| status.code(), |_| Code::Ok)
+        match self.call(call, "hello").await {
+            Ok(_) => Code::Ok,
+            Err(status) => status.code(),
+        }
     }
 
     pub(crate) async fn ask(&self, text: &str) -> String {
@@ -370,12 +370,9 @@ impl Stream {
     /// If the stream is over, `receive` says why.
     pub(crate) fn send(&mut self, text: &str, is_last: bool) {
         let message = Message::from(text).encode_to_vec();
-        let _ = self.send.send_data(
-            [&[0][..], &(message.len() as u32).to_be_bytes(), &message]
-                .concat()
-                .into(),
-            is_last,
-        );
+        // gRPC's prefix: a flag for compression, then the length.
+        let framed = [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat();
+        let _ = self.send.send_data(framed.into(), is_last);
     }
 
     /// The next message, or `None` after an OK status.
@@ -391,6 +388,7 @@ impl Stream {
             return Ok(None);
         };
         loop {
+            // A message has a prefix of five bytes, of which the last four are its length.
             let end = self
                 .buffer
                 .get(1..5)
@@ -400,7 +398,8 @@ impl Stream {
                 return Ok(Some(Message::decode(&frame[5..]).unwrap().message));
             }
             let Some(data) = body.data().await.transpose().map_err(lost)? else {
-                return outcome(&body.trailers().await.map_err(lost)?.unwrap_or_default());
+                let trailers = body.trailers().await.map_err(lost)?.unwrap_or_default();
+                return outcome(&trailers);
             };
             let _ = body.flow_control().release_capacity(data.len());
             self.buffer.extend(data);
@@ -409,23 +408,19 @@ impl Stream {
 
     pub(crate) async fn echo(&mut self) -> Code {
         self.send("ping", false);
-        self.receive().await.map_or_else(
-            |status| status.code(),
-            |reply| {
-                if reply.is_some() {
-                    Code::Ok
-                } else {
-                    Code::Aborted
-                }
-            },
-        )
+        match self.receive().await {
+            Ok(Some(_)) => Code::Ok,
+            Ok(None) => Code::Aborted,
+            Err(status) => status.code(),
+        }
     }
 
     pub(crate) async fn finish(mut self) -> Code {
         let _ = self.send.send_data(Bytes::new(), true);
-        self.receive()
-            .await
-            .map_or_else(|status| status.code(), |_| Code::Ok)
+        match self.receive().await {
+            Ok(_) => Code::Ok,
+            Err(status) => status.code(),
+        }
     }
 }
 

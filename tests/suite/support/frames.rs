@@ -13,6 +13,7 @@ pub(crate) const PING: u8 = 6;
 pub(crate) const GOAWAY: u8 = 7;
 pub(crate) const WINDOW_UPDATE: u8 = 8;
 pub(crate) const END_OR_ACK: u8 = 1;
+/// The client's 24 fixed bytes, and then an empty SETTINGS frame.
 pub(crate) const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 
 #[derive(Debug)]
@@ -45,27 +46,21 @@ pub(crate) fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8>
 
 /// A request's HEADERS frame, every field a literal.
 pub(crate) fn headers(stream: u32, path: &str, extra: &[(&str, &str)]) -> Vec<u8> {
-    let fields = [(":method", "POST"), (":scheme", "http"), (":path", path)]
-        .into_iter()
-        .chain(extra.iter().copied());
-    let literal = |(name, value): (&str, &str)| {
-        [
-            &[0, name.len() as u8],
-            name.as_bytes(),
-            &[value.len() as u8],
-            value.as_bytes(),
-        ]
-        .concat()
-    };
-    frame(
-        HEADERS,
-        4,
-        stream,
-        &fields
-            .chain([("content-type", "application/grpc")])
-            .flat_map(literal)
-            .collect::<Vec<_>>(),
-    )
+    const END_HEADERS: u8 = 4;
+    let mut fields = vec![(":method", "POST"), (":scheme", "http"), (":path", path)];
+    fields.extend_from_slice(extra);
+    fields.push(("content-type", "application/grpc"));
+
+    let mut block: Vec<u8> = Vec::new();
+    for (name, value) in fields {
+        // In HPACK, 0 begins a literal field that is not indexed.
+        block.push(0);
+        block.push(name.len() as u8);
+        block.extend_from_slice(name.as_bytes());
+        block.push(value.len() as u8);
+        block.extend_from_slice(value.as_bytes());
+    }
+    frame(HEADERS, END_HEADERS, stream, &block)
 }
 
 impl Frames {
@@ -88,21 +83,17 @@ impl Frames {
         extra: &[(&str, &str)],
         is_last: bool,
     ) {
-        self.send(
-            &[
-                headers(stream, path, extra),
-                frame(DATA, is_last.into(), stream, &[0; 5]),
-            ]
-            .concat(),
-        )
-        .await;
+        let head = headers(stream, path, extra);
+        let message = frame(DATA, is_last.into(), stream, &[0; 5]);
+        self.send(&[head, message].concat()).await;
     }
 
     /// `None` once the connection is closed.
     pub(crate) async fn next(&mut self) -> Option<Frame> {
         let mut head = [0; 9];
         self.0.read_exact(&mut head).await.ok()?;
-        let mut payload = vec![0; u32::from_be_bytes([0, head[0], head[1], head[2]]) as usize];
+        let length = u32::from_be_bytes([0, head[0], head[1], head[2]]);
+        let mut payload = vec![0; length as usize];
         self.0.read_exact(&mut payload).await.ok()?;
         Some(Frame {
             kind: head[3],
@@ -114,9 +105,9 @@ impl Frames {
 
     pub(crate) async fn next_of(&mut self, kind: u8) -> Option<Frame> {
         loop {
-            match self.next().await? {
-                frame if frame.kind == kind => return Some(frame),
-                _ => {}
+            let frame = self.next().await?;
+            if frame.kind == kind {
+                return Some(frame);
             }
         }
     }

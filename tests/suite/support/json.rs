@@ -24,9 +24,8 @@ pub(crate) fn any(type_name: &str, fields: Value) -> Value {
 
 /// `base` with these fields added or replaced.
 pub(crate) fn with(mut base: Value, fields: Value) -> Value {
-    base.as_object_mut()
-        .unwrap()
-        .extend(fields.as_object().unwrap().clone());
+    let fields = fields.as_object().unwrap().clone();
+    base.as_object_mut().unwrap().extend(fields);
     base
 }
 
@@ -43,7 +42,10 @@ pub(crate) fn listener(address: SocketAddr, chains: Value) -> Value {
 
 /// A chain that serves everything, but for these fields of its `HttpConnectionManager`.
 pub(crate) fn chain(manager: Value) -> Value {
-    let base = json!({"routeConfig": routes(json!([route(json!({"prefix": "/"}))])), "httpFilters": filters(&[])});
+    let base = json!({
+        "routeConfig": routes(json!([route(json!({"prefix": "/"}))])),
+        "httpFilters": filters(&[]),
+    });
     json!({"name": "a", "filters": [{"name": "hcm", "typedConfig": any(HCM, with(base, manager))}]})
 }
 
@@ -57,16 +59,22 @@ pub(crate) fn route(matcher: Value) -> Value {
 
 /// RBAC filters named `rbac0`, `rbac1` and so on, and the router.
 pub(crate) fn filters(configs: &[Value]) -> Value {
-    let rbac = configs.iter().enumerate().map(
-        |(n, config)| json!({"name": format!("rbac{n}"), "typedConfig": any(RBAC, config.clone())}),
-    );
-    rbac.chain([json!({"name": "router", "typedConfig": any(ROUTER, json!({}))})])
-        .collect()
+    let mut filters = Vec::new();
+    for (n, config) in configs.iter().enumerate() {
+        filters.push(json!({"name": format!("rbac{n}"), "typedConfig": any(RBAC, config.clone())}));
+    }
+    filters.push(json!({"name": "router", "typedConfig": any(ROUTER, json!({}))}));
+    Value::Array(filters)
 }
 
 /// RBAC with one policy, `p`.
 pub(crate) fn rules(action: &str, permission: Value, principal: Value) -> Value {
-    json!({"rules": {"action": action, "policies": {"p": {"permissions": [permission], "principals": [principal]}}}})
+    json!({
+        "rules": {
+            "action": action,
+            "policies": {"p": {"permissions": [permission], "principals": [principal]}},
+        },
+    })
 }
 
 pub(crate) fn anything() -> Value {
@@ -95,8 +103,8 @@ pub(crate) fn roots() -> Value {
 }
 
 pub(crate) fn fixture(path: &str) -> Value {
-    serde_json::from_str(&std::fs::read_to_string(format!("tests/fixtures/{path}")).unwrap())
-        .unwrap()
+    let text = std::fs::read_to_string(format!("tests/fixtures/{path}")).unwrap();
+    serde_json::from_str(&text).unwrap()
 }
 
 /// A Listener from the fixtures, moved to `address` along with any policy on its port.

@@ -82,18 +82,19 @@ pub(crate) fn describe_or_echo(request: tonic::Request<Message>) -> Message {
 impl Setup {
     pub(crate) async fn start(self) -> Rig {
         let authority = Authority::new();
-        let xds = MemoryClient::new(
-            self.validator
-                .certificate_provider("default", authority.issue(&["localhost"]))
-                .build(),
-        );
+        let validator = self
+            .validator
+            .certificate_provider("default", authority.issue(&["localhost"]))
+            .build();
+        let xds = MemoryClient::new(validator);
+
         let listener = self.listener.build(bind(self.bind), xds.clone()).unwrap();
-        let (handle, address, (stop, stopped)) =
-            (listener.handle(), listener.local_addr(), oneshot::channel());
-        let task = tokio::spawn(
-            self.server
-                .serve_with_shutdown(listener, async { _ = stopped.await }),
-        );
+        let handle = listener.handle();
+        let address = listener.local_addr();
+        let (stop, stopped) = oneshot::channel();
+
+        let shutdown = async { _ = stopped.await };
+        let task = tokio::spawn(self.server.serve_with_shutdown(listener, shutdown));
         Rig {
             xds,
             authority,
@@ -111,12 +112,11 @@ impl Rig {
     }
 
     pub(crate) async fn with(listener: ListenerBuilder) -> Self {
-        Setup {
+        let setup = Setup {
             listener,
             ..Setup::default()
-        }
-        .start()
-        .await
+        };
+        setup.start().await
     }
 
     pub(crate) fn spec(&self) -> ListenerSpec {
@@ -125,10 +125,8 @@ impl Rig {
 
     /// Publishes a Listener and waits until it is in force.
     pub(crate) async fn apply(&self, listener: impl Into<Resource>) {
-        self.handle
-            .active(&self.xds.set(listener).unwrap())
-            .await
-            .unwrap();
+        let version = self.xds.set(listener).unwrap();
+        self.handle.active(&version).await.unwrap();
     }
 
     pub(crate) async fn apply_chain(&self, chain: ChainSpec) {
@@ -136,8 +134,8 @@ impl Rig {
     }
 
     pub(crate) async fn delete(&self) {
-        self.xds
-            .remove(&self.xds.listener_name(self.address).unwrap());
+        let name = self.xds.listener_name(self.address).unwrap();
+        self.xds.remove(&name);
         not_serving(&self.handle).await;
     }
 
@@ -185,10 +183,8 @@ pub(crate) struct Served {
 impl Served {
     pub(crate) async fn apply(&self, chain: serde_json::Value) {
         let listener = json::resource(&json::listener(self.dial.to, serde_json::json!([chain])));
-        self.handle
-            .active(&self.xds.set(listener).unwrap())
-            .await
-            .unwrap();
+        let version = self.xds.set(listener).unwrap();
+        self.handle.active(&version).await.unwrap();
     }
 
     pub(crate) async fn connect(&self) -> Client {
@@ -221,13 +217,11 @@ pub(crate) fn serve(client: impl XdsClient, address: &str) -> (SocketAddr, Liste
 }
 
 pub(crate) async fn not_serving(handle: &ListenerHandle) -> Error {
-    handle
+    let status = handle
         .wait_for(|status| status.mode() == Mode::NotServing)
         .await
-        .unwrap()
-        .cause()
-        .unwrap()
-        .clone()
+        .unwrap();
+    status.cause().unwrap().clone()
 }
 
 /// Moves the clock on. It runs again afterwards, because sockets need real time.
@@ -274,12 +268,13 @@ fn watchdog() {
 #[track_caller]
 pub(crate) fn assert_has(text: impl ToString, parts: &[&str]) {
     let text = text.to_string();
-    parts
-        .iter()
-        .for_each(|part| assert!(text.contains(part), "{part:?} is not in {text:?}"));
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in {text:?}");
+    }
 }
 
-/// What this thread, and the library's threads that it starts, log: at `INFO` and above, unless `everything` is asked for.
+/// What this thread, and the library's threads that it starts, log: at `INFO` and above, unless
+/// `everything` is asked for.
 pub(crate) struct Logs {
     text: Arc<Mutex<Vec<u8>>>,
     _guard: tracing::subscriber::DefaultGuard,
@@ -311,6 +306,7 @@ impl Logs {
         let _ = tracing_subscriber::fmt()
             .with_writer(std::io::sink)
             .try_init();
+
         let text = Arc::<Mutex<Vec<u8>>>::default();
         let theirs = text.clone();
         let subscriber = tracing_subscriber::fmt()
@@ -345,11 +341,11 @@ pub(crate) fn in_child(shell: &str) -> Option<Output> {
     if std::env::var_os("XDS_TEST_CHILD").is_some() {
         return None;
     }
+
     let test = std::thread::current().name().unwrap().to_owned();
     let mut child = Command::new("sh");
-    child.arg("-c").arg(format!(
-        "{shell}\nexec \"$0\" --exact --include-ignored --nocapture \"$1\""
-    ));
+    let script = format!("{shell}\nexec \"$0\" --exact --include-ignored --nocapture \"$1\"");
+    child.arg("-c").arg(script);
     let output = child
         .arg(std::env::current_exe().unwrap())
         .arg(test)
@@ -398,15 +394,14 @@ pub(crate) fn free_address() -> SocketAddr {
     } else {
         [127, 0, 0, 1]
     };
-    std::net::TcpListener::bind(SocketAddr::from((ip, 0)))
-        .unwrap()
-        .local_addr()
-        .unwrap()
+    let listener = std::net::TcpListener::bind(SocketAddr::from((ip, 0))).unwrap();
+    listener.local_addr().unwrap()
 }
 
 /// Writes a file in one step, as Kubernetes and careful tools do.
 pub(crate) fn write(folder: impl AsRef<Path>, name: &str, content: impl AsRef<[u8]>) -> String {
-    let (draft, path) = (folder.as_ref().join("draft"), folder.as_ref().join(name));
+    let draft = folder.as_ref().join("draft");
+    let path = folder.as_ref().join(name);
     std::fs::write(&draft, content).unwrap();
     std::fs::rename(draft, &path).unwrap();
     path.to_str().unwrap().into()

@@ -8,11 +8,43 @@
 //! use xds_listener::{AdsClient, Credentials, XdsListener, XdsServer};
 //!
 //! async fn serve(routes: tonic::service::Routes) -> Result<(), Box<dyn std::error::Error>> {
-//!     let listener = XdsListener::new(TcpListener::bind("0.0.0.0:50051").await?, AdsClient::from_env()?)?;
-//!     XdsServer::builder(Credentials::xds_or_plaintext()).add_routes(routes).serve(listener).await?;
+//!     let xds = AdsClient::from_env()?; // Reads GRPC_XDS_BOOTSTRAP.
+//!     let listener = XdsListener::new(TcpListener::bind("0.0.0.0:50051").await?, xds)?;
+//!     XdsServer::builder(Credentials::xds_or_plaintext())
+//!         .add_routes(routes)
+//!         .serve(listener)
+//!         .await?;
 //!     Ok(())
 //! }
 //! ```
+//!
+//! The listener also works alone, under any protocol and with any `XdsClient`:
+//!
+//! ```no_run
+//! use tokio::{io::AsyncWriteExt, net::TcpListener};
+//! use xds_listener::{AdsClient, XdsListener};
+//!
+//! async fn greet() -> Result<(), Box<dyn std::error::Error>> {
+//!     let mut listener = XdsListener::builder()
+//!         .on_mode_change(|status| eprintln!("{status}"))
+//!         .build(TcpListener::bind("0.0.0.0:7000").await?, AdsClient::from_env()?)?;
+//!     loop {
+//!         let mut connection = listener.accept().await?; // Only while serving.
+//!         let greeting = format!("your chain is {}\n", connection.info().chain_name());
+//!         tokio::spawn(async move { connection.write_all(greeting.as_bytes()).await });
+//!     }
+//! }
+//! ```
+//!
+//! | Mode | When | A new connection |
+//! |---|---|---|
+//! | `Starting` | No Listener resource has arrived yet. | Is closed at once. |
+//! | `Serving` | There is a Listener for the bound address. | Is matched to a filter chain by address and port. |
+//! | `NotServing` | The Listener is missing, invalid or for another address. | Is closed at once. |
+//!
+//! Temporary accept errors are retried with exponential backoff.
+//!
+//! # Where to start
 //!
 //! | To | Start at |
 //! |---|---|
@@ -22,6 +54,7 @@
 //! | Add certificate providers, audit loggers or limits | [`ValidatorBuilder`] |
 //! | See the mode, the counters, health and CSDS | [`ListenerHandle`], [`Admin`] |
 //! | Learn in a handler who is calling | [`ConnectionInfo`] |
+//! | Read about meshes, security, updates and limits | The [manual] |
 //!
 //! # Features
 //!
@@ -44,6 +77,8 @@ mod client;
 mod error;
 mod limits;
 mod listener;
+#[cfg(any(doc, doctest))]
+pub mod manual;
 mod matcher;
 mod peer;
 mod policy;
@@ -51,6 +86,8 @@ mod resource;
 mod server;
 #[cfg(feature = "testing")]
 pub mod testing;
+#[cfg(test)]
+mod tests;
 mod tls;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
@@ -82,24 +119,3 @@ pub use crate::server::{
 };
 pub use crate::tls::{CertificateProvider, Credentials, Identity, Roots};
 pub use crate::watch::{Watch, WatchSender, WatchState};
-
-/// Compiles the code in the README and the manual.
-#[cfg(doctest)]
-mod manual {
-    #[doc = include_str!("../README.md")]
-    struct Readme;
-    #[doc = include_str!("../docs/tonic.md")]
-    struct Tonic;
-    #[doc = include_str!("../docs/meshes.md")]
-    struct Meshes;
-    #[doc = include_str!("../docs/security.md")]
-    struct Security;
-    #[doc = include_str!("../docs/updates.md")]
-    struct Updates;
-    #[doc = include_str!("../docs/observability.md")]
-    struct Observability;
-    #[doc = include_str!("../docs/cli.md")]
-    struct Cli;
-    #[doc = include_str!("../docs/limits.md")]
-    struct Limits;
-}

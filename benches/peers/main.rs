@@ -48,8 +48,8 @@ fn main() -> Result<()> {
         .iter()
         .filter(|argument| !argument.starts_with('-'))
         .collect();
-    let rounds: usize = match std::env::var("ROUNDS") {
-        Ok(rounds) => rounds.parse().map_err(|e| format!("ROUNDS: {e}"))?,
+    let rounds = match std::env::var("ROUNDS").map(|text| text.parse::<std::num::NonZeroUsize>()) {
+        Ok(rounds) => rounds.map_err(|e| format!("ROUNDS: {e}"))?.get(),
         Err(_) => 5,
     };
     let groups = select_rows(&words)?;

@@ -32,7 +32,7 @@ pub use self::policy_specs::{PolicySpec, RbacSpec, RouteSpec, RoutesSpec};
 pub use self::specs::{ChainSpec, ListenerSpec};
 
 /// The Listener name template that everything in this module uses.
-const TEMPLATE: &str = "grpc/server?xds.resource.listening_address=%s";
+pub(crate) const TEMPLATE: &str = "grpc/server?xds.resource.listening_address=%s";
 
 fn listener_name(address: std::net::SocketAddr) -> String {
     TEMPLATE.replace("%s", &address.to_string())

@@ -19,7 +19,7 @@ pub(super) struct Names {
     subject: String,
     issuer: String,
     pub(super) uris: Vec<String>,
-    dns_names: Vec<String>,
+    pub(super) dns_names: Vec<String>,
 }
 
 impl Names {

@@ -66,20 +66,32 @@ pub(super) fn check_uris(root: &X509Certificate<'_>, signed: &[u8]) -> Result<()
     if permitted.is_empty() && excluded.is_empty() {
         return Ok(());
     }
-    for uri in Names::of(signed)?.uris {
-        if !is_allowed(&uri, &permitted, &excluded) {
-            return Err(error(format_args!(
-                "its name constraints do not allow {uri:?}"
-            )));
-        }
+    let Names {
+        uris, dns_names, ..
+    } = Names::of(signed)?;
+    // Policy falls back to DNS names, so a URI must not get past by posing as one.
+    let posing = dns_names.into_iter().find(|name| name.contains('/'));
+    let forbidden = uris
+        .into_iter()
+        .find(|uri| !is_allowed(uri, &permitted, &excluded));
+    match forbidden.or(posing) {
+        Some(name) => Err(error(format_args!(
+            "its name constraints do not allow {name:?}"
+        ))),
+        None => Ok(()),
     }
-    Ok(())
 }
 
 fn domains(subtrees: Option<&[GeneralSubtree<'_>]>) -> Result<Vec<String>, Error> {
     let mut domains = Vec::new();
     for subtree in subtrees.unwrap_or_default() {
         match subtree.base {
+            // As an exclusion, a whole URI would match no host and so exclude nothing.
+            GeneralName::URI(uri) if uri.contains(['/', ':']) => {
+                return Err(error(format_args!(
+                    "its name constraint {uri:?} must be a domain alone"
+                )));
+            }
             GeneralName::URI(domain) => domains.push(domain.to_ascii_lowercase()),
             GeneralName::Invalid(..) => return Err(error("its name constraints are malformed")),
             _ => {}
@@ -102,7 +114,9 @@ fn is_allowed(uri: &str, permitted: &[String], excluded: &[String]) -> bool {
 fn host_of(uri: &str) -> Option<String> {
     let uri: http::Uri = uri.parse().ok()?;
     let host = uri.host()?;
-    let is_name = !host.ends_with('.')
+    let has_user = uri.authority()?.as_str().contains('@');
+    let is_name = !has_user
+        && !host.ends_with('.')
         && !host.contains(['%', '['])
         && host.parse::<std::net::IpAddr>().is_err();
     is_name.then(|| host.to_ascii_lowercase())

@@ -158,9 +158,10 @@ fn check_root(
         .basic_constraints()
         .map_err(error)?
         .map(|extension| extension.value);
-    // Version 1 has no extensions with which to say so.
-    let is_authority =
-        root.version() == X509Version::V1 || constraints.is_some_and(|constraints| constraints.ca);
+    // Version 1 has no extensions with which to say so. As in OpenSSL, it must be its own issuer.
+    let is_old_root =
+        root.version() == X509Version::V1 && root.subject().as_raw() == root.issuer().as_raw();
+    let is_authority = is_old_root || constraints.is_some_and(|constraints| constraints.ca);
     require(
         is_authority,
         "it is not a certificate authority, so it vouches only for itself",

@@ -447,3 +447,27 @@ async fn server_name_that_rustls_refuses_is_explained() {
     socket.write_all(&hello).await.unwrap();
     promptly(logs.wait_for("set the client's TLS server name to a plain host name")).await;
 }
+
+#[tokio::test]
+async fn no_spelling_gets_a_foreign_identity_past_a_roots_uri_constraints() {
+    let own_domain: Edit = |it| constrain_uris(it, 0, "cluster.local");
+    let as_dns_name: Edit = |it| {
+        it.subject_alt_names = vec![SanType::DnsName("spiffe://other/admin".try_into().unwrap())]
+    };
+    let as_user: Edit = |it| {
+        it.subject_alt_names = vec![SanType::URI(
+            "spiffe://other@cluster.local/a".try_into().unwrap(),
+        )]
+    };
+    let whole_uri_excluded: Edit = |it| constrain_uris(it, 1, "spiffe://cluster.local");
+
+    let server = Trusting::start().await;
+    for (root, leaf) in [
+        (own_domain, as_dns_name),
+        (own_domain, as_user),
+        (whole_uri_excluded, AS_USUAL),
+    ] {
+        let (root, leaf) = path(root, None, leaf);
+        assert!(server.dial(&root.pem, &leaf).is_refused().await);
+    }
+}

@@ -416,3 +416,28 @@ async fn status_reads_a_live_server_and_debug_copies_it() {
     assert!(!folder.exists());
     assert_eq!(plane.streams_opened(), 1);
 }
+
+#[test]
+fn yaml_copy_reads_back_the_same_whatever_the_names() {
+    let folder = tempfile::tempdir().unwrap();
+    for name in [
+        "a\u{202e}b",
+        "on",
+        "1",
+        "<<",
+        "null",
+        "x\u{1b}\u{7f}: y",
+        "\u{85}",
+        "a\\u0041",
+    ] {
+        let filter = any(RBAC, json!({"rules": {"policies": {name: {}}}}));
+        let mut chain = guarded(&[filter]);
+        chain["name"] = name.into();
+        let original = listener("0.0.0.0:1".parse().unwrap(), json!([chain]));
+        let file = write(&folder, "l.json", original.to_string());
+
+        let copy =
+            |format| Resource::parse(&run(&format!("debug {file} -o {format}")).out).unwrap();
+        assert_eq!(copy("yaml"), copy("json"), "{name:?}");
+    }
+}

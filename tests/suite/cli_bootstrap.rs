@@ -170,7 +170,8 @@ fn presets_shape_the_node_and_plaintext_is_the_default_only_on_this_machine() {
         "/certificate_providers",
         "/server_listener_resource_name_template",
     ] {
-        assert_eq!(istio.pointer(pointer), agents.pointer(pointer));
+        let expected = agents.pointer(pointer).expect(pointer);
+        assert_eq!(istio.pointer(pointer), Some(expected));
     }
     assert_eq!(
         istio["node"]["metadata"]["LABELS"].get("pod-template-hash"),

@@ -82,3 +82,37 @@ fn descriptors_are_current() {
         "{path} is stale; run this test with UPDATE_DESCRIPTORS=1"
     );
 }
+
+/// A type with no descriptor is read from a file as an empty message, and an empty filter admits everyone.
+#[test]
+fn every_type_that_is_decoded_has_a_descriptor() {
+    // Only the names of these are looked at.
+    const NEVER_DECODED: [&str; 4] = [
+        "HTTPFault",
+        "GcpAuthnFilterConfig",
+        "StatefulSession",
+        "StatefulSessionPerRoute",
+    ];
+    let descriptors = std::fs::read("src/client/file/descriptors.bin").unwrap();
+    let pool = prost_reflect::DescriptorPool::decode(&descriptors[..]).unwrap();
+
+    let mut sources = crate::layers::files_under("src/resource/decode".as_ref());
+    sources.push("src/resource/pb.rs".into());
+    let mut checked = 0;
+    for source in sources {
+        let text = std::fs::read_to_string(&source).unwrap();
+        let type_names = text
+            .split('"')
+            .filter(|it| it.contains(".v3.") && !it.contains(' '));
+        for name in type_names {
+            let is_decoded = !NEVER_DECODED.contains(&name.rsplit('.').next().unwrap());
+            assert_eq!(
+                pool.get_message_by_name(name).is_some(),
+                is_decoded,
+                "{name}"
+            );
+            checked += 1;
+        }
+    }
+    assert!(checked >= 16, "{checked}");
+}

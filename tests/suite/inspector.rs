@@ -121,7 +121,7 @@ async fn silent_client_is_closed_at_the_timeout_or_treated_as_plaintext() {
         rig.apply(resource(&inspecting)).await;
 
         let socket = rig.dial().tcp().await.unwrap();
-        let got_settings = Frames(socket).next_of(SETTINGS).await.is_some();
+        let got_settings = promptly(Frames(socket).next_of(SETTINGS)).await.is_some();
         assert_eq!(got_settings, continues);
     }
 
@@ -133,7 +133,8 @@ async fn silent_client_is_closed_at_the_timeout_or_treated_as_plaintext() {
     let rig = setup.start().await;
     rig.apply(rig.spec().tls_inspector().chain(ChainSpec::new("a")))
         .await;
-    assert_eq!(rest_of(rig.dial().tcp().await.unwrap()).await, b"");
+    let silent = rig.dial().tcp().await.unwrap();
+    assert_eq!(promptly(rest_of(silent)).await, b"");
 }
 
 #[tokio::test]

@@ -25,6 +25,7 @@ mod health;
 mod http2;
 mod in_place;
 mod inspector;
+mod layers;
 mod limits;
 mod listener;
 mod observability;

@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
+use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 use serde_saphyr::DoubleQuoted;
@@ -96,7 +97,17 @@ impl Serialize for Quoted<'_> {
             Value::String(text) => DoubleQuoted(text).serialize(serializer),
             Value::Array(items) => serializer.collect_seq(items.iter().map(Quoted)),
             Value::Object(members) => {
-                serializer.collect_map(members.iter().map(|(key, value)| (key, Quoted(value))))
+                let mut map = serializer.serialize_map(Some(members.len()))?;
+                for (key, value) in members {
+                    // An ASCII key is quoted where it must be.
+                    if key.is_ascii() {
+                        map.serialize_key(key)?;
+                    } else {
+                        map.serialize_key(&DoubleQuoted(key))?;
+                    }
+                    map.serialize_value(&Quoted(value))?;
+                }
+                map.end()
             }
             other => other.serialize(serializer),
         }

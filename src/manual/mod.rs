@@ -1,0 +1,33 @@
+//! The manual. It has no code, and is also in the repository's `docs` folder.
+//!
+//! Start with [moving from tonic](tonic), and then [running on a mesh](meshes).
+
+// The first definition of a link counts, so `links.md` leads the pages' links to these modules.
+macro_rules! pages {
+    ($($name:ident: $summary:literal,)*) => {$(
+        #[doc = concat!($summary, "\n\n")]
+        #[doc = include_str!("links.md")]
+        #[doc = include_str!(concat!("../../docs/", stringify!($name), ".md"))]
+        pub mod $name {}
+    )*};
+}
+
+pages! {
+    tonic: "`XdsServer`, handlers, the listener alone, and testing your server.",
+    meshes: "Istio and its traps, Google Cloud Service Mesh, and the bootstrap.",
+    security: "What is enforced, what is rejected and what is ignored.",
+    fields: "What becomes of each field of a resource.",
+    updates: "Draining, shutdown, and the options beyond the gRFCs.",
+    observability: "Health, CSDS, counters and logs.",
+    cli: "Resource files and the command line.",
+    grfcs: "What is supported, and each departure.",
+    limits: "Every bound, and how to change it.",
+    performance: "The figures and their method.",
+    architecture: "The modules, and the reasons for their shape.",
+    development: "Tests, interoperation, the soak run and fuzzing.",
+}
+
+/// Has the README's code compiled too.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;

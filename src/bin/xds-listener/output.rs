@@ -3,10 +3,8 @@
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
-use serde::ser::SerializeMap;
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 use serde_json::Value;
-use serde_saphyr::DoubleQuoted;
 use xds_listener::tooling::printable;
 
 #[derive(Clone, Copy)]
@@ -84,34 +82,10 @@ pub(crate) fn print_json(value: &impl Serialize) -> io::Result<()> {
 }
 
 pub(crate) fn print_yaml(value: &Value) -> io::Result<()> {
-    let yaml = serde_saphyr::to_string(&Quoted(value)).map_err(io::Error::other)?;
-    print(&escape_json(&yaml))
-}
-
-/// Has every string written in double quotes, the one style in which YAML has escapes.
-struct Quoted<'a>(&'a Value);
-
-impl Serialize for Quoted<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self.0 {
-            Value::String(text) => DoubleQuoted(text).serialize(serializer),
-            Value::Array(items) => serializer.collect_seq(items.iter().map(Quoted)),
-            Value::Object(members) => {
-                let mut map = serializer.serialize_map(Some(members.len()))?;
-                for (key, value) in members {
-                    // An ASCII key is quoted where it must be.
-                    if key.is_ascii() {
-                        map.serialize_key(key)?;
-                    } else {
-                        map.serialize_key(&DoubleQuoted(key))?;
-                    }
-                    map.serialize_value(&Quoted(value))?;
-                }
-                map.end()
-            }
-            other => other.serialize(serializer),
-        }
-    }
+    let yaml = serde_saphyr::to_string(value).map_err(io::Error::other)?;
+    // The printer leaves bidirectional marks raw. JSON is YAML too, and can always escape them.
+    let is_safe = yaml.split('\n').all(|line| printable(line) == line);
+    if is_safe { print(&yaml) } else { print_json(value) }
 }
 
 /// JSON leaves DEL, the C1 controls and the bidirectional marks raw. They occur only in strings.

@@ -56,11 +56,10 @@ impl Readiness {
         // Asked once, so that the entries agree.
         let status = self.of(WHOLE_SERVER).into();
         let names = self.names.iter().cloned().chain([WHOLE_SERVER.to_owned()]);
-        HealthListResponse {
-            statuses: names
-                .map(|name| (name, HealthCheckResponse { status }))
-                .collect(),
-        }
+        let statuses = names
+            .map(|name| (name, HealthCheckResponse { status }))
+            .collect();
+        HealthListResponse { statuses }
     }
 }
 
@@ -96,11 +95,14 @@ impl Health for Readiness {
         let moments = tokio_stream::once(())
             .chain(changes.map(drop))
             .chain(tokio_stream::pending());
-        let mut last = None;
+        let mut last: Option<ServingStatus> = None;
         let updates = moments.filter_map(move |()| {
             let status = readiness.of(&service);
-            let is_news = last.replace(status) != Some(status);
-            is_news.then_some(Ok(HealthCheckResponse {
+            if last == Some(status) {
+                return None;
+            }
+            last = Some(status);
+            Some(Ok(HealthCheckResponse {
                 status: status.into(),
             }))
         });

@@ -7,20 +7,29 @@ use tonic::service::Routes;
 use self::health::{HealthService, Readiness};
 use crate::client::ads::{AdsClient, Csds};
 use crate::listener::ListenerHandle;
-use crate::resource::pb::csds::client_status_discovery_service_server::ClientStatusDiscoveryServiceServer;
+use crate::resource::pb::csds::client_status_discovery_service_server as csds_server;
 
 /// CSDS and `grpc.health.v1`, to serve on a port that the control plane does not manage.
 ///
+/// ```no_run
+/// use tonic::transport::Server;
+/// use xds_listener::{Admin, AdsClient, ListenerHandle};
+///
+/// async fn serve_admin(
+///     client: AdsClient,
+///     listener: ListenerHandle,
+/// ) -> Result<(), Box<dyn std::error::Error>> {
+///     let admin = Admin::new().client(client).listener(listener);
+///     Server::builder()
+///         .add_routes(admin.into_routes())
+///         .serve("127.0.0.1:50052".parse()?)
+///         .await?;
+///     Ok(())
+/// }
+/// ```
+///
 /// Kubernetes probes then need no mesh certificate. CSDS shows the whole configuration, policies
 /// included, to anyone who can reach that port.
-///
-/// ```no_run
-/// # use xds_listener::{Admin, AdsClient, XdsListener};
-/// # async fn serve(client: AdsClient, listener: XdsListener) -> Result<(), Box<dyn std::error::Error>> {
-/// let admin = Admin::new().client(client).listener(listener.handle());
-/// tonic::transport::Server::builder().add_routes(admin.into_routes()).serve("127.0.0.1:50052".parse()?).await?;
-/// # Ok(()) }
-/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Admin {
@@ -40,8 +49,8 @@ impl Admin {
         self
     }
 
-    /// Health is `SERVING` while a listener has been added and every one [is ready](crate::Status::is_ready)
-    /// and has no [obstacle](crate::Status::obstacle).
+    /// Health is `SERVING` while a listener has been added and every one
+    /// [is ready](crate::Status::is_ready) and has no [obstacle](crate::Status::obstacle).
     pub fn listener(mut self, listener: ListenerHandle) -> Self {
         self.health.listeners.push(listener);
         self
@@ -55,7 +64,8 @@ impl Admin {
 
     /// The two services.
     pub fn into_routes(self) -> Routes {
-        Routes::new(HealthService(self.health.into()))
-            .add_service(ClientStatusDiscoveryServiceServer::new(Csds(self.clients)))
+        let health = HealthService(self.health.into());
+        let csds = csds_server::ClientStatusDiscoveryServiceServer::new(Csds(self.clients));
+        Routes::new(health).add_service(csds)
     }
 }

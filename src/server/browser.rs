@@ -38,9 +38,9 @@ pub(super) async fn call(
     let is_web_call =
         head.method == Method::POST && Protocol::of(&head.headers) == Protocol::GrpcWeb;
     if is_preflight {
-        if let Some(answer) = ask(handler, &head)
-            .await
-            .filter(|answer| Protocol::of(answer.headers()) != Protocol::Grpc)
+        // An answer in gRPC is the bare service's, so no layer has dealt with the preflight.
+        if let Some(answer) = ask(handler, &head).await
+            && Protocol::of(answer.headers()) != Protocol::Grpc
         {
             return answer;
         }

@@ -7,12 +7,14 @@
 //! [`PolicyLayer`](crate::PolicyLayer), or for a service that is nested under a prefix.
 //!
 //! ```no_run
+//! use tonic::service::Routes;
+//! use tonic::transport::{Error, Server};
 //! use xds_listener::grpc_only::GrpcOnlyLayer;
 //! use xds_listener::{PolicyLayer, XdsListener};
 //!
-//! async fn serve(listener: XdsListener, routes: tonic::service::Routes) -> Result<(), tonic::transport::Error> {
+//! async fn serve(listener: XdsListener, routes: Routes) -> Result<(), Error> {
 //!     let (policy, incoming) = PolicyLayer::split(listener);
-//!     let mut server = tonic::transport::Server::builder().layer(policy).layer(GrpcOnlyLayer::new());
+//!     let mut server = Server::builder().layer(policy).layer(GrpcOnlyLayer::new());
 //!     server.add_routes(routes).serve_with_incoming(incoming).await
 //! }
 //! ```
@@ -34,6 +36,16 @@ use crate::listener::ConnectionInfo;
 use crate::policy::{Protocol, Rejection};
 
 /// Answers 415 unless the content type is gRPC's, and then 405 unless the method is `POST`.
+///
+/// ```
+/// use tonic::service::Routes;
+/// use tower::Layer;
+/// use xds_listener::grpc_only::{GrpcOnly, GrpcOnlyLayer};
+///
+/// fn guard(routes: Routes) -> GrpcOnly<Routes> {
+///     GrpcOnlyLayer::new().layer(routes)
+/// }
+/// ```
 ///
 /// It goes inside any layer that translates gRPC-Web.
 #[derive(Clone, Copy, Debug, Default)]
@@ -134,10 +146,10 @@ mod future {
             let this = self.project();
             match this.handler.as_pin_mut() {
                 Some(handler) => handler.poll(cx).map_ok(|response| response.map(Body::new)),
-                None => this
-                    .refusal
-                    .take()
-                    .map_or(Poll::Pending, |refusal| Poll::Ready(Ok(refusal))),
+                None => match this.refusal.take() {
+                    Some(refusal) => Poll::Ready(Ok(refusal)),
+                    None => Poll::Pending,
+                },
             }
         }
     }

@@ -18,20 +18,28 @@ use crate::error::BoxError;
 use crate::listener::{Connection, ConnectionInfo, Enforces, Incoming, XdsListener};
 use crate::policy::{Protocol, Rejection};
 
-/// Enforces each connection's routes and RBAC in a server other than [`XdsServer`](crate::XdsServer).
+/// Enforces routes and RBAC in a server other than [`XdsServer`](crate::XdsServer).
+///
+/// ```no_run
+/// use tonic::service::Routes;
+/// use tonic::transport::{Error, Server};
+/// use xds_listener::{PolicyLayer, XdsListener};
+///
+/// async fn serve(listener: XdsListener, routes: Routes) -> Result<(), Error> {
+///     let (policy, incoming) = PolicyLayer::split(listener);
+///     Server::builder()
+///         .layer(policy)
+///         .add_routes(routes)
+///         .serve_with_incoming(incoming)
+///         .await
+/// }
+/// ```
 ///
 /// It denies any request that lacks its connection's [`ConnectionInfo`] among its extensions.
 /// tonic adds that itself; under hyper, insert it for each request.
 ///
 /// It cannot tell which of the services behind it are gRPC, so put a
 /// [`GrpcOnlyLayer`](crate::grpc_only::GrpcOnlyLayer) around those.
-///
-/// ```no_run
-/// # async fn serve(listener: xds_listener::XdsListener, routes: tonic::service::Routes) -> Result<(), tonic::transport::Error> {
-/// let (policy, incoming) = xds_listener::PolicyLayer::split(listener);
-/// tonic::transport::Server::builder().layer(policy).add_routes(routes).serve_with_incoming(incoming).await
-/// # }
-/// ```
 #[derive(Clone, Debug)]
 #[must_use = "the connections' RBAC is not enforced unless this layer is used"]
 pub struct PolicyLayer(());
@@ -40,8 +48,8 @@ impl PolicyLayer {
     /// Takes on enforcing policy. From now on the listener admits chains with RBAC, so **every
     /// request from the stream must pass through the layer**, before any other.
     ///
-    /// Until a connection's owner has [taken over its drain](Connection::take_over_drain), no GOAWAY
-    /// is sent, so its RPCs are always judged by the newest policy.
+    /// Until a connection's owner has [taken over its drain](Connection::take_over_drain), no
+    /// GOAWAY is sent, so its RPCs are always judged by the newest policy.
     #[must_use = "the connections' RBAC is not enforced unless the layer is used"]
     pub fn split(mut listener: XdsListener) -> (Self, Incoming<PolicyConnection>) {
         // The service is called at once, and cannot be cloned to wait for an answer.
@@ -87,8 +95,8 @@ where
         };
         match admitted {
             Ok(running) => {
-                let request =
-                    Request::from_parts(head, revocable::request_body(body, running.as_ref()));
+                let body = revocable::request_body(body, running.as_ref());
+                let request = Request::from_parts(head, body);
                 future::PolicyFuture {
                     handler: Some(self.0.call(request)),
                     running,
@@ -96,8 +104,8 @@ where
                 }
             }
             Err(rejection) => {
-                let response =
-                    Reply::new(rejection, connection.as_ref()).response_to(&head, protocol);
+                let reply = Reply::new(rejection, connection.as_ref());
+                let response = reply.response_to(&head, protocol);
                 future::PolicyFuture {
                     handler: None,
                     running: None,
@@ -132,10 +140,10 @@ mod future {
         fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
             let this = self.project();
             let Some(handler) = this.handler.as_pin_mut() else {
-                return this
-                    .rejection
-                    .take()
-                    .map_or(Poll::Pending, |reply| Poll::Ready(Ok(reply.map(Body::new))));
+                return match this.rejection.take() {
+                    Some(response) => Poll::Ready(Ok(response.map(Body::new))),
+                    None => Poll::Pending,
+                };
             };
             revocable::poll_response(this.running, cx, |cx| {
                 handler.poll(cx).map_ok(|response| response.map(Body::new))

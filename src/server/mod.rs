@@ -22,7 +22,7 @@ use tower::{Layer, Service};
 use tracing::Instrument;
 
 pub use self::layer::{PolicyConnection, PolicyLayer, PolicyService};
-use self::options::{Options, Settings};
+use self::options::{ServerOptions, ServerSettings};
 pub use self::service::GrpcService;
 use self::services::ServiceResponse;
 pub use self::services::Services;
@@ -31,6 +31,18 @@ use crate::listener::{Enforces, ListenerHandle, Terms, XdsListener};
 use crate::tls::Credentials;
 
 /// A gRPC server that an xDS control plane manages: the counterpart of `tonic::transport::Server`.
+///
+/// ```no_run
+/// use tonic::service::Routes;
+/// use xds_listener::{Credentials, Error, XdsListener, XdsServer};
+///
+/// async fn serve(listener: XdsListener, routes: Routes) -> Result<(), Error> {
+///     XdsServer::builder(Credentials::xds_or_plaintext())
+///         .add_routes(routes)
+///         .serve(listener)
+///         .await
+/// }
+/// ```
 ///
 /// It enforces each chain's TLS, routes and RBAC, and drains single connections with GOAWAY.
 /// Its options have tonic's names and meanings.
@@ -42,7 +54,7 @@ use crate::tls::Credentials;
 #[must_use]
 pub struct XdsServer<L = Identity> {
     credentials: Credentials,
-    options: Options,
+    options: ServerOptions,
     layer: L,
     services: Services,
 }
@@ -52,7 +64,7 @@ impl XdsServer {
     pub fn builder(credentials: Credentials) -> Self {
         Self {
             credentials,
-            options: Options::default(),
+            options: ServerOptions::default(),
             layer: Identity::new(),
             services: Services::default(),
         }
@@ -97,7 +109,10 @@ impl<L> XdsServer<L> {
         S: NamedService + Clone + Send + Sync + 'static,
         S::Future: Send + 'static,
     {
-        service.into_iter().fold(self, Self::add_service)
+        match service {
+            Some(service) => self.add_service(service),
+            None => self,
+        }
     }
 
     /// Sends the requests that no added service claims to `routes`, in place of any earlier routes.
@@ -134,8 +149,8 @@ impl<L> XdsServer<L> {
         self.serve_service(listener, services, signal).await
     }
 
-    /// Like [`serve_with_shutdown`](Self::serve_with_shutdown), for any tower service. It gets every
-    /// request that policy allows, so it fails if services have been added.
+    /// Like [`serve_with_shutdown`](Self::serve_with_shutdown), for any tower service. It gets
+    /// every request that policy allows, so it fails if services have been added.
     ///
     /// That includes requests which are not gRPC, so put a
     /// [`GrpcOnlyLayer`](crate::grpc_only::GrpcOnlyLayer) around tonic's services.
@@ -170,12 +185,13 @@ impl<L> XdsServer<L> {
         let service = layer.layer(service);
         let handle = listener.handle();
         let _close_on_drop = CloseOnDrop(handle.clone());
-        let server = Arc::new(Settings {
+        let server = Arc::new(ServerSettings {
             http: options.http2()?,
             options: Arc::new(options),
         });
 
-        // A task of its own, because a future that `block_on` runs costs two thread switches for each connection.
+        // A task of its own, because a future that `block_on` runs costs two thread switches for
+        // each connection.
         let (stop, stopped) = oneshot::channel();
         let mut accepting = JoinSet::new();
         accepting.spawn(accept(listener, service, server.clone(), stopped).in_current_span());
@@ -186,6 +202,7 @@ impl<L> XdsServer<L> {
                 tokio::time::sleep(server.options.lame_duck).await;
             }
             let _ = stop.send(());
+            // Only the end of the accepting task ends the `select!` below.
             std::future::pending::<Infallible>().await
         };
         let ended = tokio::select! {
@@ -198,18 +215,21 @@ impl<L> XdsServer<L> {
             Some(Err(failure)) if failure.is_panic() => {
                 std::panic::resume_unwind(failure.into_panic())
             }
-            _ => return Err(Error::new(ErrorKind::Closed, "the runtime has shut down")),
+            Some(Err(_)) | None => {
+                return Err(Error::new(ErrorKind::Closed, "the runtime has shut down"));
+            }
         };
         handle.drained().await;
         outcome
     }
 }
 
-/// Gives each connection a task until it is stopped or the socket breaks. Then it closes the listener.
+/// Gives each connection a task until it is stopped or the socket breaks. Then it closes the
+/// listener.
 async fn accept(
     mut listener: XdsListener,
     service: impl GrpcService,
-    server: Arc<Settings>,
+    server: Arc<ServerSettings>,
     mut stopped: oneshot::Receiver<()>,
 ) -> Result<(), Error> {
     let outcome = loop {

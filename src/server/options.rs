@@ -1,6 +1,7 @@
 //! The server's options.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,23 +14,30 @@ const STREAM_WINDOW: u32 = 1 << 20;
 /// HTTP/2's own default, from which an adaptive window grows.
 pub(super) const FIRST_ADAPTIVE_WINDOW: u32 = 65_535;
 const MAX_WINDOW: u32 = i32::MAX.cast_unsigned();
-/// How many streams' windows the connection's holds. So many handlers must stop reading before others notice.
+/// The sizes that HTTP/2 allows (RFC 9113, 6.5.2).
+const FRAME_SIZES: RangeInclusive<u32> = (1 << 14)..=((1 << 24) - 1);
+const WINDOW_SIZES: RangeInclusive<u32> = 0..=MAX_WINDOW;
+/// How many streams' windows the connection's holds. So many handlers must stop reading before
+/// others notice.
 const WINDOWS_PER_CONNECTION: u32 = 32;
-/// Deadlines that pass during a pause of the server or the network bring cancellations by the thousand.
+/// Deadlines that pass during a pause of the server or the network bring cancellations by the
+/// thousand.
 const MAX_PENDING_RESETS: usize = 4096;
 const MAX_LOCAL_RESETS: usize = 1024;
 const MAX_HEADER_BYTES: u32 = 16 << 10;
-/// Headers up to this size are decoded and then refused. h2 ends the connection soon after its own limit.
+/// Headers up to this size are decoded and then refused. h2 ends the connection soon after its own
+/// limit.
 const DECODED_HEADER_BYTES: u32 = 256 << 10;
-/// h2 charges 256 for a tiny DATA frame until a request's task takes it, which is at that task's next turn.
-/// This covers the 500,000 frames that may be read before then, and is about their memory.
+/// h2 charges 256 for a tiny DATA frame until a request's task takes it, which is at that task's
+/// next turn. This covers the 500,000 frames that may be read before then, and is about their
+/// memory.
 const SMALL_FRAME_BUDGET: usize = 128 << 20;
 /// How much of a response may wait in h2 before its body is left alone. It is hyper's default.
 const SEND_BUFFER_BYTES: usize = 400 << 10;
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Debug, Default)]
-pub(super) struct Options {
+pub(super) struct ServerOptions {
     pub(super) tcp: StreamOptions,
     pub(super) timeout: Option<Duration>,
     pub(super) concurrency_limit: Option<usize>,
@@ -44,6 +52,7 @@ pub(super) struct Options {
     keepalive_timeout: Option<Duration>,
     stream_window: Option<u32>,
     connection_window: Option<u32>,
+    /// `None` means the default, and `Some(None)` no limit.
     max_streams: Option<Option<u32>>,
     max_pending_resets: Option<usize>,
     max_local_resets: Option<usize>,
@@ -52,8 +61,8 @@ pub(super) struct Options {
 }
 
 /// What all connections of a running server share.
-pub(super) struct Settings {
-    pub(super) options: Arc<Options>,
+pub(super) struct ServerSettings {
+    pub(super) options: Arc<ServerOptions>,
     pub(super) http: h2::server::Builder,
 }
 
@@ -67,52 +76,43 @@ impl fmt::Debug for TraceFn {
     }
 }
 
-impl Options {
+impl ServerOptions {
     /// Fails now on the values for which h2 would panic on each connection.
     pub(super) fn http2(&self) -> Result<h2::server::Builder, Error> {
-        let frame_sizes = 1 << 14..=(1 << 24) - 1;
-        let windows = 0..=MAX_WINDOW;
-        for (name, value, range) in [
-            ("max_frame_size", self.max_frame_size, frame_sizes.clone()),
-            (
-                "initial_stream_window_size",
-                self.stream_window,
-                windows.clone(),
-            ),
-            (
-                "initial_connection_window_size",
-                self.connection_window,
-                windows,
-            ),
-        ] {
-            if let Some(value) = value.filter(|value| !range.contains(value)) {
-                return Err(Error::new(
-                    ErrorKind::Usage,
-                    format_args!("{name} is {value}, but HTTP/2 allows {range:?}"),
-                ));
-            }
-        }
-        let (stream_window, connection_window) = match self.adaptive_window {
-            true => (FIRST_ADAPTIVE_WINDOW, None),
-            false => (
-                self.stream_window.unwrap_or(STREAM_WINDOW),
-                self.connection_window,
-            ),
+        check_range("max_frame_size", self.max_frame_size, FRAME_SIZES)?;
+        check_range(
+            "initial_stream_window_size",
+            self.stream_window,
+            WINDOW_SIZES,
+        )?;
+        check_range(
+            "initial_connection_window_size",
+            self.connection_window,
+            WINDOW_SIZES,
+        )?;
+
+        let stream_window = if self.adaptive_window {
+            FIRST_ADAPTIVE_WINDOW
+        } else {
+            self.stream_window.unwrap_or(STREAM_WINDOW)
         };
+        let connection_window = match self.connection_window {
+            Some(window) if !self.adaptive_window => window,
+            _ => connection_window_for(stream_window),
+        };
+        let frame_size = self.max_frame_size.unwrap_or(*FRAME_SIZES.start());
+        // Above the server's own limit, so that a request past it is refused with a status.
+        let header_limit = self.max_header_list_size.unwrap_or(0);
+        let decoded_header_bytes = header_limit.saturating_mul(2).max(DECODED_HEADER_BYTES);
+        let local_resets = self.max_local_resets.unwrap_or(MAX_LOCAL_RESETS);
+
         let mut http = h2::server::Builder::new();
         http.initial_window_size(stream_window)
-            .initial_connection_window_size(
-                connection_window.unwrap_or(connection_window_for(stream_window)),
-            )
-            .max_frame_size(self.max_frame_size.unwrap_or(*frame_sizes.start()))
-            .max_header_list_size(
-                self.max_header_list_size
-                    .unwrap_or(0)
-                    .saturating_mul(2)
-                    .max(DECODED_HEADER_BYTES),
-            )
+            .initial_connection_window_size(connection_window)
+            .max_frame_size(frame_size)
+            .max_header_list_size(decoded_header_bytes)
             .max_pending_accept_reset_streams(self.max_pending_resets())
-            .max_local_error_reset_streams(Some(self.max_local_resets.unwrap_or(MAX_LOCAL_RESETS)))
+            .max_local_error_reset_streams(Some(local_resets))
             .max_send_buffer_size(SEND_BUFFER_BYTES)
             .data_frame_budget(SMALL_FRAME_BUDGET);
         if let Some(max) = self.max_streams.unwrap_or(Some(MAX_CONCURRENT_STREAMS)) {
@@ -134,6 +134,16 @@ impl Options {
     }
 }
 
+fn check_range(name: &str, value: Option<u32>, range: RangeInclusive<u32>) -> Result<(), Error> {
+    match value {
+        Some(value) if !range.contains(&value) => Err(Error::new(
+            ErrorKind::Usage,
+            format_args!("{name} is {value}, but HTTP/2 allows {range:?}"),
+        )),
+        _ => Ok(()),
+    }
+}
+
 pub(super) fn connection_window_for(stream_window: u32) -> u32 {
     stream_window
         .saturating_mul(WINDOWS_PER_CONNECTION)
@@ -141,11 +151,6 @@ pub(super) fn connection_window_for(stream_window: u32) -> u32 {
 }
 
 impl<L> XdsServer<L> {
-    fn with(mut self, set: impl FnOnce(&mut Options)) -> Self {
-        set(&mut self.options);
-        self
-    }
-
     /// On shutdown, keeps serving for this long while health checks report not serving, so that
     /// load balancers move away before the socket closes. Default: zero.
     pub fn lame_duck(self, duration: Duration) -> Self {
@@ -158,8 +163,8 @@ impl<L> XdsServer<L> {
         self.with(|options| options.shutdown_grace = Some(grace))
     }
 
-    /// How long an RPC may take to produce its response's headers, any wait for the concurrency limit
-    /// included. It then ends with `DEADLINE_EXCEEDED`. Default: none.
+    /// How long an RPC may take to produce its response's headers, any wait for the concurrency
+    /// limit included. It then ends with `DEADLINE_EXCEEDED`. Default: none.
     ///
     /// A client's `grpc-timeout` applies in any case, and to the whole RPC.
     pub fn timeout(self, timeout: Duration) -> Self {
@@ -168,9 +173,9 @@ impl<L> XdsServer<L> {
 
     /// How many handlers may run at once for one connection. Others wait. Default: no limit.
     pub fn concurrency_limit_per_connection(self, limit: usize) -> Self {
-        self.with(|options| {
-            options.concurrency_limit = Some(limit.min(tokio::sync::Semaphore::MAX_PERMITS))
-        })
+        // A semaphore panics if it is given more.
+        let limit = limit.min(tokio::sync::Semaphore::MAX_PERMITS);
+        self.with(|options| options.concurrency_limit = Some(limit))
     }
 
     /// Fails an RPC with `RESOURCE_EXHAUSTED` when it would otherwise wait for the concurrency
@@ -197,7 +202,8 @@ impl<L> XdsServer<L> {
         self.with(|options| options.max_age_grace = Some(grace))
     }
 
-    /// How many streams a client may have open on one connection; `None` for no limit. Default: 10,000.
+    /// How many streams a client may have open on one connection; `None` for no limit. Default:
+    /// 10,000.
     pub fn max_concurrent_streams(self, max: impl Into<Option<u32>>) -> Self {
         self.with(|options| options.max_streams = Some(max.into()))
     }
@@ -269,5 +275,10 @@ impl<L> XdsServer<L> {
     /// How many of those probes may go unanswered. Default: the system's.
     pub fn tcp_keepalive_retries(self, retries: Option<u32>) -> Self {
         self.with(|options| options.tcp.keepalive_retries = retries)
+    }
+
+    fn with(mut self, set: impl FnOnce(&mut ServerOptions)) -> Self {
+        set(&mut self.options);
+        self
     }
 }

@@ -29,19 +29,21 @@ impl<R: axum_core::response::IntoResponse + 'static> ServiceResponse for R {
     fn into_grpc(self) -> Response<Body> {
         // Most services already give this type, and converting it would box their body again.
         let mut slot = Some(self);
-        let as_it_is = (&mut slot as &mut dyn Any)
-            .downcast_mut()
-            .and_then(Option::take);
-        let converted = || slot.map(|response| response.into_response().map(Body::new));
-        as_it_is
-            .or_else(converted)
-            .expect("the response is in the slot unless it was taken")
+        let any: &mut dyn Any = &mut slot;
+        if let Some(same_type) = any.downcast_mut::<Option<Response<Body>>>()
+            && let Some(response) = same_type.take()
+        {
+            return response;
+        }
+        let response = slot.expect("the response is in the slot unless it was taken");
+        response.into_response().map(Body::new)
     }
 }
 
 pub(super) type Handler = Arc<dyn Fn(Request<Body>) -> Answer + Send + Sync>;
 
-/// The services added to an [`XdsServer`](crate::XdsServer), as the one service that its layers wrap.
+/// The services added to an [`XdsServer`](crate::XdsServer), as the one service that its layers
+/// wrap.
 ///
 /// It dispatches on the same path that policy judged, and gives gRPC handlers only
 /// [gRPC requests](crate::grpc_only).
@@ -51,9 +53,15 @@ pub struct Services(Arc<Table>);
 #[derive(Clone, Default)]
 struct Table {
     /// Sorted by name.
-    named: Vec<(&'static str, Handler)>,
+    named: Vec<NamedHandler>,
     fallback: Option<Handler>,
     web_services: Arc<WebServices>,
+}
+
+#[derive(Clone)]
+struct NamedHandler {
+    name: &'static str,
+    handler: Handler,
 }
 
 impl Services {
@@ -72,21 +80,18 @@ impl Services {
             Arc::new(move |request| Box::pin(service.clone().oneshot(request)))
         };
         let table = Arc::make_mut(&mut self.0);
-        match name.map(|name| (name, table.position(name))) {
-            Some((_, Ok(taken))) => table.named[taken].1 = handler,
-            Some((name, Err(free))) => table.named.insert(free, (name, handler)),
-            None => table.fallback = Some(handler),
+        let Some(name) = name else {
+            table.fallback = Some(handler);
+            return;
+        };
+        match table.position(name) {
+            Ok(taken) => table.named[taken].handler = handler,
+            Err(free) => table.named.insert(free, NamedHandler { name, handler }),
         }
     }
 
     pub(super) fn is_empty(&self) -> bool {
         self.0.named.is_empty() && self.0.fallback.is_none()
-    }
-}
-
-impl Table {
-    fn position(&self, name: &str) -> Result<usize, usize> {
-        self.named.binary_search_by_key(&name, |entry| entry.0)
     }
 }
 
@@ -104,38 +109,50 @@ where
 
     fn call(&mut self, request: Request<B>) -> Answer {
         let request = request.map(Body::new);
-        let names = service_and_method(request.uri().path());
-        let named = names
-            .and_then(|(service, _)| self.0.position(service).ok())
-            .map(|at| &self.0.named[at].1);
+        let named = self.0.named_handler(request.uri().path());
         let handler = named.or(self.0.fallback.as_ref());
         let Err(rejection) = grpc_only::check(&request) else {
             return match handler {
                 Some(handler) => handler(request),
-                None => Box::pin(std::future::ready(Ok(
-                    tonic::Status::unimplemented("").into_http()
-                ))),
+                None => {
+                    let response: Response<Body> = tonic::Status::unimplemented("").into_http();
+                    Box::pin(std::future::ready(Ok(response)))
+                }
             };
         };
+
+        // The request is not gRPC, but it may be from a browser, or for a REST route.
         let is_for_grpc = named.is_some() || has_grpc_form(request.uri().path());
-        let (handler, web_services) = (handler.cloned(), self.0.web_services.clone());
+        let handler = handler.cloned();
+        let web_services = self.0.web_services.clone();
         Box::pin(async move {
-            Ok(match handler {
+            let response = match handler {
                 Some(handler) if is_for_grpc => {
                     browser::call(&handler, request, rejection, &web_services).await
                 }
                 None if is_for_grpc => grpc_only::refuse(rejection, &request.into_parts().0),
                 handler => call_rest(handler, request).await,
-            })
+            };
+            Ok(response)
         })
     }
 }
 
-fn service_and_method(path: &str) -> Option<(&str, &str)> {
-    path.strip_prefix('/')?.split_once('/')
+impl Table {
+    /// The added service that `path` names, if it has the form `/service/method`.
+    fn named_handler(&self, path: &str) -> Option<&Handler> {
+        let (service, _method) = path.strip_prefix('/')?.split_once('/')?;
+        let index = self.position(service).ok()?;
+        Some(&self.named[index].handler)
+    }
+
+    fn position(&self, name: &str) -> Result<usize, usize> {
+        self.named.binary_search_by_key(&name, |entry| entry.name)
+    }
 }
 
-/// tonic answers a path that it does not know with 200 and a gRPC status, which would pass for success.
+/// tonic answers a path that it does not know with 200 and a gRPC status, which would pass for
+/// success.
 async fn call_rest(routes: Option<Handler>, request: Request<Body>) -> Response<Body> {
     let connection = request.extensions().get::<ConnectionInfo>().cloned();
     let answers_head = request.method() == Method::HEAD;
@@ -157,7 +174,7 @@ async fn call_rest(routes: Option<Handler>, request: Request<Body>) -> Response<
 impl fmt::Debug for Services {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list()
-            .entries(self.0.named.iter().map(|entry| entry.0))
+            .entries(self.0.named.iter().map(|entry| entry.name))
             .finish()
     }
 }

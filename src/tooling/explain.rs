@@ -118,125 +118,113 @@ impl Explanation {
             is_random: false,
         }
     }
+
+    fn conclude(mut self, verdict: Verdict, reason: impl Into<String>) -> Self {
+        self.verdict = verdict;
+        self.reason = reason.into();
+        self
+    }
 }
 
-/// Explains a call to a server that takes its TLS settings from `listener`, with plaintext as the fallback.
+/// Explains a call to a server that takes its TLS settings from `listener`, with plaintext as the
+/// fallback.
 pub fn explain(listener: &Listener, routes: &[RouteConfiguration], probe: &Probe) -> Explanation {
     let addresses = Addresses {
         local: probe.to,
         remote: probe.from,
     };
     let inspects = listener.parts.inspection.is_some();
-    let speaks_tls = probe.principal.is_some() || probe.sni.is_some() || !probe.alpn.is_empty();
-    let protocols = if probe.alpn.is_empty() {
-        vec!["h2".to_owned()]
-    } else {
-        probe.alpn.clone()
-    };
-    let offers_h2 = protocols.iter().any(|protocol| protocol == "h2");
-    let hello = (inspects && speaks_tls).then(|| Hello {
-        server_name: probe.sni.as_deref().map(str::to_ascii_lowercase),
-        protocols,
-    });
+    let speaks_tls = probe.speaks_tls();
+    let hello = (inspects && speaks_tls).then(|| probe.hello());
 
     let winner = listener.pick(&addresses, hello.as_ref());
     let mut result = Explanation::closed(String::new());
-    let lost_at = eliminate(&listener.parts.matchers, &addresses, hello.as_ref());
-    result
-        .chains
-        .extend(listener.chains().enumerate().map(|(index, chain)| {
-            ChainOutcome {
-                field: if index < lost_at.len() {
-                    format!("filter_chains[{index}]")
-                } else {
-                    "default_filter_chain".into()
-                },
-                name: chain.name().into(),
-                wins: winner.is_ok_and(|winner| std::ptr::eq(winner, chain)),
-                lost_at: lost_at
-                    .get(index)
-                    .copied()
-                    .flatten()
-                    .map(|step| step.to_string()),
-            }
-        }));
+    result.chains = chain_outcomes(listener, &addresses, hello.as_ref(), winner.ok());
     let chain = match winner {
         Ok(chain) => chain,
-        Err(miss) => {
-            return Explanation {
-                reason: miss.to_string(),
-                ..result
-            };
-        }
+        Err(miss) => return result.conclude(Verdict::Closed, miss.to_string()),
     };
     result.chain = Some(chain.name().into());
 
-    // A client that was not described uses TLS if the chain does, unless that is how the chain was chosen.
-    let principal = match handshake(
-        chain,
-        speaks_tls || (chain.has_tls() && !inspects),
-        offers_h2,
-        probe,
-    ) {
+    // A client that was not described uses TLS if the chain does, unless that is how the chain was
+    // chosen.
+    let uses_tls = speaks_tls || (chain.has_tls() && !inspects);
+    let principal = match handshake(chain, uses_tls, probe) {
         Ok(principal) => principal,
-        Err(reason) => {
-            return Explanation {
-                reason: reason.into(),
-                ..result
-            };
-        }
+        Err(reason) => return result.conclude(Verdict::Closed, reason),
     };
+    let server_name = hello.and_then(|hello| hello.server_name);
     let caller = Caller::new(Peer {
         addresses,
-        server_name: hello
-            .and_then(|hello| hello.server_name)
-            .unwrap_or_default(),
+        server_name: server_name.unwrap_or_default(),
         principal,
     });
     let policy = policy(&chain.http, routes);
-    let (mut parts, ()) = Request::new(()).into_parts();
-    parts.method = Method::POST;
-    parts.uri = probe.uri.clone();
-    parts.headers = probe.headers.clone();
-    let head = Head {
-        protocol: Protocol::of(&parts.headers),
-        parts: &mut parts,
-        seed: 0,
-    };
-    let decision = match head.settle(&policy.settings.head, &caller) {
-        Ok(request) => policy.decide(&request, &caller, &mut result),
-        Err(rejection) => {
-            return Explanation {
-                verdict: Verdict::Refused,
-                reason: rejection.describe().into(),
-                ..result
-            };
-        }
-    };
-    (result.verdict, result.reason) = match (decision, &policy.table) {
-        (_, Err(error)) => (Verdict::Unavailable, error.to_string()),
-        (Decision::Allow, _) => (Verdict::Allowed, "the RPC reaches the service".into()),
-        (Decision::Reject(Rejection::Denied), _) => {
-            (Verdict::Denied, Rejection::Denied.describe().into())
-        }
-        (Decision::Reject(rejection), _) => (Verdict::Unavailable, rejection.describe().into()),
-    };
-    result
+    explain_rpc(result, &policy, &caller, probe)
 }
 
+impl Probe {
+    fn speaks_tls(&self) -> bool {
+        self.principal.is_some() || self.sni.is_some() || !self.alpn.is_empty()
+    }
+
+    fn offers_h2(&self) -> bool {
+        self.alpn.is_empty() || self.alpn.iter().any(|protocol| protocol == "h2")
+    }
+
+    fn hello(&self) -> Hello {
+        let protocols = if self.alpn.is_empty() {
+            vec!["h2".to_owned()]
+        } else {
+            self.alpn.clone()
+        };
+        Hello {
+            server_name: self.sni.as_deref().map(str::to_ascii_lowercase),
+            protocols,
+        }
+    }
+}
+
+fn chain_outcomes(
+    listener: &Listener,
+    addresses: &Addresses,
+    hello: Option<&Hello>,
+    winner: Option<&FilterChain>,
+) -> Vec<ChainOutcome> {
+    let lost_at = eliminate(&listener.parts.matchers, addresses, hello);
+    let mut outcomes = Vec::new();
+    for (index, chain) in listener.chains().enumerate() {
+        // The default chain comes last, and has no matcher.
+        let field = if index < lost_at.len() {
+            format!("filter_chains[{index}]")
+        } else {
+            "default_filter_chain".into()
+        };
+        let step = lost_at.get(index).copied().flatten();
+        outcomes.push(ChainOutcome {
+            field,
+            name: chain.name().into(),
+            wins: winner.is_some_and(|winner| std::ptr::eq(winner, chain)),
+            lost_at: step.map(|step| step.to_string()),
+        });
+    }
+    outcomes
+}
+
+/// Who the client would be after the handshake (`None` in plaintext), or why it would fail.
 fn handshake(
     chain: &FilterChain,
     uses_tls: bool,
-    offers_h2: bool,
     probe: &Probe,
 ) -> Result<Option<Principal>, &'static str> {
     let tls = match (&chain.tls, uses_tls) {
         (None, false) => return Ok(None),
         (None, true) => return Err("the client uses TLS, but the chain is plaintext"),
         (Some(_), false) => return Err("the client is plaintext, but the chain uses TLS"),
-        (Some(_), true) if !offers_h2 => return Err("the client does not offer h2"),
+        (Some(_), true) if !probe.offers_h2() => return Err("the client does not offer h2"),
         (Some(tls), true) => tls,
     };
+    // A chain with no roots asks for no certificate.
     match probe.principal.clone().filter(|_| tls.roots.is_some()) {
         Some(name) => {
             let certificate = ClientCertificate {
@@ -253,6 +241,38 @@ fn handshake(
             Err("the chain requires a client certificate, and no principal is given")
         }
         None => Ok(Some(Principal::anonymous())),
+    }
+}
+
+/// Completes `result` with what the policy makes of the RPC.
+fn explain_rpc(
+    mut result: Explanation,
+    policy: &Policy,
+    caller: &Caller,
+    probe: &Probe,
+) -> Explanation {
+    let (mut parts, ()) = Request::new(()).into_parts();
+    parts.method = Method::POST;
+    parts.uri = probe.uri.clone();
+    parts.headers = probe.headers.clone();
+    let head = Head {
+        protocol: Protocol::of(&parts.headers),
+        parts: &mut parts,
+        seed: 0,
+    };
+    let decision = match head.settle(&policy.settings.head, caller) {
+        Ok(request) => policy.decide(&request, caller, &mut result),
+        Err(rejection) => return result.conclude(Verdict::Refused, rejection.describe()),
+    };
+    if let Err(error) = &policy.table {
+        return result.conclude(Verdict::Unavailable, error.to_string());
+    }
+    match decision {
+        Decision::Allow => result.conclude(Verdict::Allowed, "the RPC reaches the service"),
+        Decision::Reject(Rejection::Denied) => {
+            result.conclude(Verdict::Denied, Rejection::Denied.describe())
+        }
+        Decision::Reject(rejection) => result.conclude(Verdict::Unavailable, rejection.describe()),
     }
 }
 
@@ -282,11 +302,9 @@ impl Observer for Explanation {
         } else {
             host.name.clone()
         });
-        self.is_random = host.routes.iter().any(|route| {
-            route
-                .fraction
-                .is_some_and(|share| (1..1_000_000).contains(&share))
-        });
+        // A share is in millionths, and none or all of them leaves nothing to chance.
+        let mut shares = host.routes.iter().filter_map(|route| route.fraction);
+        self.is_random = shares.any(|share| (1..1_000_000).contains(&share));
     }
 
     fn route(&mut self, index: usize, route: &Route) {

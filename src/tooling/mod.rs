@@ -3,6 +3,7 @@
 mod explain;
 mod near_miss;
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::Path;
 
@@ -59,14 +60,12 @@ pub fn address_of(listener: &Listener) -> Option<SocketAddr> {
 
 /// Why RPCs would fail for want of routes, given these route configurations.
 pub fn route_problems(listener: &Listener, routes: &[RouteConfiguration]) -> Vec<String> {
-    let policies = listener
-        .parts
-        .distinct_http
-        .iter()
-        .map(|settings| explain::policy(settings, routes));
-    let problems: std::collections::BTreeSet<_> = policies
-        .filter_map(|policy| Some(policy.table.err()?.to_string()))
-        .collect();
+    let mut problems = BTreeSet::new();
+    for settings in listener.parts.distinct_http.iter() {
+        if let Err(error) = explain::policy(settings, routes).table {
+            problems.insert(error.to_string());
+        }
+    }
     problems.into_iter().collect()
 }
 

@@ -36,6 +36,7 @@ impl Alarms {
 
     pub(super) fn headers_sent(&mut self) {
         if self.headers_deadline.take().is_some() {
+            // It may be set for that deadline. The next wait makes another.
             self.timer = None;
         }
     }
@@ -45,9 +46,8 @@ impl Alarms {
         if let Some(rejection) = self.running.as_deref().and_then(RunningRpc::revocation) {
             return Err(rejection);
         }
-        if self
-            .next_deadline()
-            .is_some_and(|deadline| deadline <= Instant::now())
+        if let Some(deadline) = self.next_deadline()
+            && deadline <= Instant::now()
         {
             return Err(Rejection::DeadlineExceeded);
         }
@@ -63,10 +63,8 @@ impl Alarms {
         connection: &ConnectionInfo,
         cx: &mut Context<'_>,
     ) -> Poll<Rejection> {
-        if let Some(rejection) = self
-            .running
-            .as_ref()
-            .and_then(|rpc| rpc.poll_revoked(Side::Response, cx))
+        if let Some(rpc) = &self.running
+            && let Some(rejection) = rpc.poll_revoked(Side::Response, cx)
         {
             return Poll::Ready(rejection);
         }
@@ -93,6 +91,7 @@ async fn expiry(deadline: Option<Instant>, connection: ConnectionInfo) -> Reject
 /// A malformed header is ignored, as it is in tonic.
 fn grpc_timeout(headers: &HeaderMap) -> Option<Duration> {
     static NAME: HeaderName = HeaderName::from_static("grpc-timeout");
+    // gRPC's own limit. It also keeps the products below from overflowing.
     const MAX_DIGITS: usize = 8;
     let (unit, digits) = headers.get(&NAME)?.as_bytes().split_last()?;
     if digits.len() > MAX_DIGITS {

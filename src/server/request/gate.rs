@@ -35,14 +35,13 @@ pub(in crate::server) fn admit(
     let policy = tracked.policy();
     let caller = connection.caller();
     let decision = match head.settle(&policy.settings.head, caller) {
-        Ok(request) => policy.decide(
-            &request,
-            caller,
-            &mut Recorder {
+        Ok(request) => {
+            let mut recorder = Recorder {
                 connection,
                 path: request.path,
-            },
-        ),
+            };
+            policy.decide(&request, caller, &mut recorder)
+        }
         Err(rejection) => Decision::Reject(rejection),
     };
     match decision {
@@ -67,21 +66,18 @@ pub(super) fn check_size(
     max_bytes: usize,
     connection: &ConnectionInfo,
 ) -> Result<(), Rejection> {
-    let authority = head
-        .uri
-        .authority()
-        .map_or("", |authority| authority.as_str());
-    let target = head
-        .uri
-        .path_and_query()
-        .map_or("", |target| target.as_str());
-    let pseudo_headers =
-        head.method.as_str().len() + authority.len() + target.len() + 4 * FIELD_OVERHEAD;
-    if pseudo_headers + fields_size(&head.headers) <= max_bytes {
+    if pseudo_headers_size(head) + fields_size(&head.headers) <= max_bytes {
         return Ok(());
     }
     report_malformed(Rejection::HeadersTooLarge, head, connection);
     Err(Rejection::HeadersTooLarge)
+}
+
+fn pseudo_headers_size(head: &Parts) -> usize {
+    let authority = head.uri.authority().map_or("", |it| it.as_str());
+    let target = head.uri.path_and_query().map_or("", |it| it.as_str());
+    // There are four: `:method`, `:scheme`, `:authority` and `:path`.
+    head.method.as_str().len() + authority.len() + target.len() + 4 * FIELD_OVERHEAD
 }
 
 pub(super) fn fields_size(headers: &HeaderMap) -> usize {

@@ -21,7 +21,8 @@ use tonic::Status;
 
 use super::gate::fields_size;
 
-/// How long to go on reading after the response. A client that has seen it stops within a round trip.
+/// How long to go on reading after the response. A client that has seen it stops within a round
+/// trip.
 const LINGER: Duration = Duration::from_secs(2);
 /// An upload that goes on for more than a default window is worth a reset, which stops it.
 const MAX_LINGER_BYTES: usize = 1 << 20;
@@ -60,6 +61,10 @@ enum Ending {
 
 impl Inbox {
     pub(super) fn new(stream: RecvStream, headers: &HeaderMap, max_trailer_bytes: usize) -> Self {
+        // h2 has checked it.
+        let content_length: Option<u64> = headers
+            .get(CONTENT_LENGTH)
+            .and_then(|length| length.to_str().ok()?.parse().ok());
         let mail = Mail {
             stream: Some(stream),
             backlog: Vec::new(),
@@ -67,10 +72,7 @@ impl Inbox {
             is_open: true,
             is_wanted: true,
             discarded: 0,
-            // h2 has checked it.
-            unread: headers
-                .get(CONTENT_LENGTH)
-                .and_then(|length| length.to_str().ok()?.parse().ok()),
+            unread: content_length,
             max_trailer_bytes,
             task: None,
             reader: None,
@@ -95,7 +97,8 @@ impl Inbox {
         self.0.lock().collect(cx);
     }
 
-    /// Gives the reader an error in place of the rest. An end would look as if the client had finished.
+    /// Gives the reader an error in place of the rest. An end would look as if the client had
+    /// finished.
     pub(super) fn fail(&self, status: Status) {
         let mut mail = self.0.lock();
         mail.abandon();
@@ -116,9 +119,8 @@ impl Inbox {
                 mail.abandon();
             }
             mail.collect(cx);
-            let expects_more =
-                mail.is_open && mail.discarded.wrapping_sub(discarded_before) < MAX_LINGER_BYTES;
-            if expects_more {
+            let discarded = mail.discarded.wrapping_sub(discarded_before);
+            if mail.is_open && discarded < MAX_LINGER_BYTES {
                 Poll::Pending
             } else {
                 Poll::Ready(())
@@ -168,7 +170,7 @@ impl Mail {
             None => ready!(stream.poll_trailers(cx)),
         };
         self.is_open = false;
-        self.ending.get_or_insert(match trailers {
+        let ending = match trailers {
             Ok(None) => Ending::Complete,
             Ok(Some(trailers)) if fields_size(&trailers) <= self.max_trailer_bytes => {
                 Ending::Trailers(trailers.into())
@@ -177,14 +179,17 @@ impl Mail {
                 "the trailers are larger than the server allows",
             )),
             Err(error) => Ending::Failed(Status::from_error(error.into())),
-        });
+        };
+        // An error from `Inbox::fail` stands.
+        self.ending.get_or_insert(ending);
         Poll::Ready(None)
     }
 
     /// The next data for the reader.
     fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
         if !self.backlog.is_empty() {
-            return Poll::Ready(Some(std::mem::take(&mut self.backlog).into()));
+            let backlog = std::mem::take(&mut self.backlog);
+            return Poll::Ready(Some(backlog.into()));
         }
         if self.ending.is_some() {
             return Poll::Ready(None);
@@ -192,6 +197,7 @@ impl Mail {
         let Some(task) = self.task.take() else {
             return self.poll_stream(cx);
         };
+        // With the task's waker, which h2 must keep. The task then wakes the reader.
         let polled = self.poll_stream(&mut Context::from_waker(&task));
         if polled.is_pending() {
             self.reader = Some(cx.waker().clone());
@@ -208,7 +214,9 @@ impl Mail {
 
     /// Lets the client send that much more.
     fn release(&mut self, bytes: usize) {
-        if let Some(stream) = self.stream.as_mut().filter(|_| bytes > 0) {
+        if bytes > 0
+            && let Some(stream) = &mut self.stream
+        {
             // It fails only for a stream that is gone.
             let _ = stream.flow_control().release_capacity(bytes);
         }
@@ -232,19 +240,21 @@ impl http_body::Body for RequestBody {
         let mut mail = self.0.lock();
         if let Some(data) = ready!(mail.poll_data(cx)) {
             mail.release(data.len());
-            mail.unread = mail
-                .unread
-                .map(|unread| unread.saturating_sub(data.len() as u64));
+            if let Some(unread) = &mut mail.unread {
+                *unread = unread.saturating_sub(data.len() as u64);
+            }
             return Poll::Ready(Some(Ok(Frame::data(data))));
         }
-        Poll::Ready(match mail.ending.replace(Ending::Complete) {
+        // Trailers are given once, but a failure at every poll.
+        let last_frame = match mail.ending.replace(Ending::Complete) {
             None | Some(Ending::Complete) => None,
             Some(Ending::Trailers(trailers)) => Some(Ok(Frame::trailers(*trailers))),
             Some(Ending::Failed(status)) => {
                 mail.ending = Some(Ending::Failed(status.clone()));
                 Some(Err(status))
             }
-        })
+        };
+        Poll::Ready(last_frame)
     }
 
     fn is_end_stream(&self) -> bool {
@@ -260,11 +270,8 @@ impl http_body::Body for RequestBody {
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.0
-            .lock()
-            .unread
-            .map(SizeHint::with_exact)
-            .unwrap_or_default()
+        let unread = self.0.lock().unread;
+        unread.map(SizeHint::with_exact).unwrap_or_default()
     }
 }
 

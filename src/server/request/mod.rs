@@ -12,7 +12,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use h2::RecvStream;
@@ -29,7 +29,7 @@ use self::alarms::Alarms;
 use self::inbox::Inbox;
 use self::outbox::Outbox;
 use self::reply::Reply;
-use super::options::Options;
+use super::options::ServerOptions;
 use super::service::GrpcService;
 use crate::error::BoxError;
 use crate::listener::{ConnectionInfo, Phase};
@@ -38,14 +38,14 @@ use crate::policy::{Protocol, Rejection};
 /// What the requests of one connection share.
 pub(super) struct Requests {
     pub(super) connection: ConnectionInfo,
-    pub(super) options: Arc<Options>,
+    pub(super) options: Arc<ServerOptions>,
     /// The places for handlers, if there is a concurrency limit.
     places: Option<Box<Semaphore>>,
     unanswered: AtomicUsize,
 }
 
 impl Requests {
-    pub(super) fn new(connection: ConnectionInfo, options: Arc<Options>) -> Arc<Self> {
+    pub(super) fn new(connection: ConnectionInfo, options: Arc<ServerOptions>) -> Arc<Self> {
         let places = options
             .concurrency_limit
             .map(|limit| Box::new(Semaphore::new(limit)));
@@ -89,7 +89,9 @@ impl Requests {
                 outbox,
                 ..
             } = exchange;
-            drop((outbox, requests));
+            // The request counts as answered from here, however long its body lingers.
+            drop(outbox);
+            drop(requests);
             inbox.finish().await;
         });
     }
@@ -116,6 +118,7 @@ impl Drop for Unanswered {
     }
 }
 
+/// One request and its response.
 struct Exchange {
     requests: Unanswered,
     alarms: Alarms,
@@ -135,6 +138,12 @@ enum Stop {
     Abandoned,
 }
 
+impl Stop {
+    fn failed(error: impl Into<BoxError>) -> Self {
+        Self::Failed(error.into())
+    }
+}
+
 impl From<h2::Error> for Stop {
     fn from(_: h2::Error) -> Self {
         Self::Abandoned
@@ -142,6 +151,7 @@ impl From<h2::Error> for Stop {
 }
 
 impl Exchange {
+    /// `head` is taken from the caller's slot. Passed by value, it would need room here too.
     async fn run<S: GrpcService>(
         &mut self,
         mut service: S,
@@ -150,20 +160,17 @@ impl Exchange {
         let requests = self.requests.0.clone();
         let response = {
             let (request, span) = self.admit(head.take().ok_or(Stop::Abandoned)?)?;
+            // Held until the handler has given the response's head.
             let _place = match &requests.places {
                 None => None,
-                Some(places) if requests.options.load_shed => Some(
-                    places
-                        .try_acquire()
-                        .map_err(|_| Stop::Rejected(Rejection::Overloaded))?,
-                ),
+                Some(places) if requests.options.load_shed => match places.try_acquire() {
+                    Ok(place) => Some(place),
+                    Err(_) => return Err(Stop::Rejected(Rejection::Overloaded)),
+                },
                 Some(places) => {
                     let mut turn = Box::pin(places.acquire());
-                    Some(
-                        self.wait(|_, cx| turn.as_mut().poll(cx))
-                            .await?
-                            .map_err(|_| Stop::Abandoned)?,
-                    )
+                    let acquired = self.wait(|_, cx| turn.as_mut().poll(cx)).await?;
+                    Some(acquired.map_err(|_| Stop::Abandoned)?)
                 }
             };
             let readiness = self.wait(|_, cx| match span.in_scope(|| service.poll_rpc_ready(cx)) {
@@ -174,13 +181,8 @@ impl Exchange {
             });
             readiness.await??;
             let mut handler = pin!(span.in_scope(|| service.call_rpc(request)).instrument(span));
-            self.wait(|_, cx| {
-                handler
-                    .as_mut()
-                    .poll(cx)
-                    .map_err(|error| Stop::Failed(error.into()))
-            })
-            .await??
+            self.wait(|_, cx| handler.as_mut().poll(cx).map_err(Stop::failed))
+                .await??
         };
         self.send(response).await
     }
@@ -195,19 +197,17 @@ impl Exchange {
         let admitted = gate::check_size(&head, options.max_header_bytes(), connection)
             .and_then(|()| gate::admit(&mut head, self.protocol, connection));
         let running = admitted.map_err(|rejection| {
-            Stop::Refused(
-                Reply::new(rejection, Some(connection))
-                    .response_to(&head, self.protocol)
-                    .into(),
-            )
+            let reply = Reply::new(rejection, Some(connection));
+            let response = reply.response_to(&head, self.protocol);
+            Stop::Refused(Box::new(response))
         })?;
         head.extensions.insert(connection.clone());
 
         let head = Request::from_parts(head, ());
-        let span = options
-            .trace
-            .as_ref()
-            .map_or_else(Span::none, |trace| trace.0(&head));
+        let span = match &options.trace {
+            Some(trace) => trace.0(&head),
+            None => Span::none(),
+        };
         let body = revocable::request_body(self.inbox.body(), running.as_ref());
         self.alarms.running = running;
         self.outbox.answers_head = head.method() == http::Method::HEAD;
@@ -226,29 +226,28 @@ impl Exchange {
         self.alarms.headers_sent();
 
         while !is_last {
-            let next = self.wait(|_, cx| {
-                body.as_mut()
-                    .poll_frame(cx)
-                    .map_err(|error| Stop::Failed(error.into()))
-            });
+            let next = self.wait(|_, cx| body.as_mut().poll_frame(cx).map_err(Stop::failed));
             let Some(frame) = next.await?.transpose()? else {
-                return Ok(self.outbox.send_data(Bytes::new(), true)?);
+                self.outbox.send_data(Bytes::new(), true)?;
+                return Ok(());
             };
             let data = match frame.into_data() {
                 Ok(data) => data,
-                Err(trailers) => {
-                    return Ok(self
-                        .outbox
-                        .send_trailers(trailers.into_trailers().unwrap_or_default())?);
+                Err(frame) => {
+                    let trailers = frame.into_trailers().unwrap_or_default();
+                    self.outbox.send_trailers(trailers)?;
+                    return Ok(());
                 }
             };
-            // Only with data in hand: a window that is claimed for nothing can starve another stream.
+            // Only with data in hand: a window that is claimed for nothing can starve another
+            // stream.
             if !data.is_empty() {
                 self.wait(Outbox::poll_room).await??;
             }
             is_last = body.is_end_stream();
             self.outbox.send_data(data, is_last)?;
-            // A body that is always ready must not keep the worker, or the request's frames, waiting.
+            // A body that is always ready must not keep the worker, or the request's frames,
+            // waiting.
             self.wait(|_, cx| coop::poll_proceed(cx).map(|turn| turn.made_progress()))
                 .await?;
         }
@@ -270,9 +269,8 @@ impl Exchange {
                 return Poll::Ready(Err(Stop::Abandoned));
             }
             self.inbox.tend(cx);
-            self.alarms
-                .poll(connection, cx)
-                .map(|rejection| Err(Stop::Rejected(rejection)))
+            let rejection = ready!(self.alarms.poll(connection, cx));
+            Poll::Ready(Err(Stop::Rejected(rejection)))
         })
     }
 

@@ -58,7 +58,8 @@ impl Outbox {
         if let Some(length) = length {
             head.headers.entry(CONTENT_LENGTH).or_insert(length.into());
         }
-        self.stage = Stage::Body(respond.send_response(Response::from_parts(head, ()), is_last)?);
+        let stream = respond.send_response(Response::from_parts(head, ()), is_last)?;
+        self.stage = Stage::Body(stream);
         Ok(())
     }
 
@@ -93,7 +94,7 @@ impl Outbox {
     pub(super) fn send_whole(&mut self, response: Response<String>) {
         let (head, text) = response.into_parts();
         let is_empty = text.is_empty();
-        let length = Some(text.len() as u64).filter(|_| !is_empty);
+        let length = (!is_empty).then_some(text.len() as u64);
         if self.send_head(head, length, is_empty).is_ok() && !is_empty {
             let _ = self.send_data(text.into(), true);
         }
@@ -102,22 +103,29 @@ impl Outbox {
     /// Ends the response with `reply`, in the clearest way that is still open.
     pub(super) fn interrupt(&mut self, reply: &Reply, protocol: Protocol) {
         if !self.has_begun() {
-            return self.send_whole(reply.response(protocol, self.answers_head));
+            self.send_whole(reply.response(protocol, self.answers_head));
+            return;
         }
         let is_late = reply.rejection == Rejection::DeadlineExceeded;
-        // Trailers wait behind the data, and a client that has stopped reading would never see them.
+        // Trailers wait behind the data, and a client that has stopped reading would never see
+        // them.
         if is_late && self.is_blocked() {
-            return self.reset(Reason::CANCEL);
+            self.reset(Reason::CANCEL);
+            return;
         }
-        match reply.trailers().filter(|_| protocol == Protocol::Grpc) {
-            Some(trailers) => _ = self.send_trailers(trailers),
-            // Any other client would take an orderly end for a whole response.
-            None => self.reset(if is_late {
-                Reason::CANCEL
-            } else {
-                Reason::INTERNAL_ERROR
-            }),
+        if protocol == Protocol::Grpc
+            && let Some(trailers) = reply.trailers()
+        {
+            let _ = self.send_trailers(trailers);
+            return;
         }
+        // Any other client would take an orderly end for a whole response.
+        let reason = if is_late {
+            Reason::CANCEL
+        } else {
+            Reason::INTERNAL_ERROR
+        };
+        self.reset(reason);
     }
 
     /// Resets the stream, with h2's own reason if that is what the error carries.
@@ -136,8 +144,8 @@ impl Outbox {
     }
 
     fn is_blocked(&mut self) -> bool {
-        self.poll_room(&mut Context::from_waker(Waker::noop()))
-            .is_pending()
+        let mut no_wake = Context::from_waker(Waker::noop());
+        self.poll_room(&mut no_wake).is_pending()
     }
 
     fn stream(&mut self) -> Result<&mut SendStream<Bytes>, h2::Error> {

@@ -19,16 +19,17 @@ impl Reply {
         connection: Option<&ConnectionInfo>,
     ) -> Self {
         let reason = rejection.describe();
-        let message =
-            match connection.and_then(|connection| connection.tracked().report().node_id()) {
-                Some(node) => format!("{reason} (xDS node {node:?})"),
-                None => reason.to_owned(),
-            };
+        let node_id = connection.and_then(|connection| connection.tracked().report().node_id());
+        let message = match node_id {
+            Some(node) => format!("{reason} (xDS node {node:?})"),
+            None => reason.to_owned(),
+        };
         Self { rejection, message }
     }
 
     pub(super) fn status(&self) -> Status {
-        Status::new(statuses(self.rejection).0, &self.message)
+        let (code, _) = statuses(self.rejection);
+        Status::new(code, &self.message)
     }
 
     pub(super) fn trailers(&self) -> Option<HeaderMap> {
@@ -44,12 +45,9 @@ impl Reply {
         protocol: Protocol,
     ) -> Response<String> {
         let mut response = self.response(protocol, head.method == Method::HEAD);
-        let target = head
-            .uri
-            .path_and_query()
-            .filter(|_| self.rejection == Rejection::Redirect);
-        if let Some(location) =
-            target.and_then(|target| HeaderValue::try_from(target.as_str()).ok())
+        if self.rejection == Rejection::Redirect
+            && let Some(target) = head.uri.path_and_query()
+            && let Ok(location) = HeaderValue::try_from(target.as_str())
         {
             response.headers_mut().insert(LOCATION, location);
         }
@@ -61,29 +59,35 @@ impl Reply {
         protocol: Protocol,
         answers_head: bool,
     ) -> Response<String> {
-        // These two go to a caller that is only half gRPC, so they carry both statuses, as in grpc-go.
+        // These two go to a caller that is only half gRPC, so they carry both statuses, as in
+        // grpc-go.
         let has_both = matches!(self.rejection, Rejection::NotPost | Rejection::NotGrpc);
         let mut response = if protocol == Protocol::Grpc || has_both {
             self.status().into_http()
         } else {
-            let mut response = Response::new(if answers_head {
-                String::new()
-            } else {
-                self.message.clone()
-            });
-            response
-                .headers_mut()
-                .insert(CONTENT_TYPE, HeaderValue::from_static("text/plain"));
-            response
+            self.plain_text(answers_head)
         };
         if protocol != Protocol::Grpc || has_both {
-            *response.status_mut() = statuses(self.rejection).1;
+            let (_, http_status) = statuses(self.rejection);
+            *response.status_mut() = http_status;
         }
         if self.rejection == Rejection::NotPost {
             response
                 .headers_mut()
                 .insert(ALLOW, HeaderValue::from_static("POST"));
         }
+        response
+    }
+
+    fn plain_text(&self, answers_head: bool) -> Response<String> {
+        let text = if answers_head {
+            String::new()
+        } else {
+            self.message.clone()
+        };
+        let mut response = Response::new(text);
+        let content_type = HeaderValue::from_static("text/plain");
+        response.headers_mut().insert(CONTENT_TYPE, content_type);
         response
     }
 }

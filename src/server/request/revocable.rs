@@ -34,9 +34,8 @@ pub(in crate::server) fn poll_response<E>(
 ) -> Poll<Result<Response<Body>, E>> {
     let Some(running) = rpc else { return poll(cx) };
     if let Some(reply) = revocation(running, Side::Response, cx) {
-        return Poll::Ready(Ok(reply
-            .response_to(&running.head, running.protocol)
-            .map(Body::new)));
+        let response = reply.response_to(&running.head, running.protocol);
+        return Poll::Ready(Ok(response.map(Body::new)));
     }
     poll(cx).map_ok(|response| response.map(|body| wrap(body, rpc.take(), Side::Response)))
 }
@@ -79,17 +78,18 @@ impl http_body::Body for Revocable {
         let Some(reply) = revocation(&self.rpc, self.side, cx) else {
             return Pin::new(&mut self.body).poll_frame(cx);
         };
-        // Every time: to a handler, or to a client that reads no trailers, an end would look like the whole.
+        // Every time: to a handler, or to a client that reads no trailers, an end would look like
+        // the whole.
         if self.side == Side::Request || self.rpc.protocol != Protocol::Grpc {
             return Poll::Ready(Some(Err(reply.status())));
         }
-        (self.body, self.has_ended) = (Body::empty(), true);
-        Poll::Ready(Some(
-            reply
-                .trailers()
-                .map(Frame::trailers)
-                .ok_or_else(|| reply.status()),
-        ))
+        self.body = Body::empty();
+        self.has_ended = true;
+        let last_frame = match reply.trailers() {
+            Some(trailers) => Ok(Frame::trailers(trailers)),
+            None => Err(reply.status()),
+        };
+        Poll::Ready(Some(last_frame))
     }
 
     fn is_end_stream(&self) -> bool {

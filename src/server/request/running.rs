@@ -28,6 +28,7 @@ pub(crate) struct RunningRpc {
     /// Runs while the policy in force would refuse the RPC.
     countdown: Mutex<Option<AbortHandle>>,
     revoked: OnceLock<Rejection>,
+    /// One for each [`Side`].
     wakers: [AtomicWaker; 2],
 }
 
@@ -130,10 +131,8 @@ async fn revoke_at(deadline: Instant, rpc: Weak<RunningRpc>, rejection: Rejectio
     tokio::time::sleep_until(deadline).await;
     let Some(rpc) = rpc.upgrade() else { return };
     if rpc.revoked.set(rejection).is_ok() {
-        rpc.connection
-            .tracked()
-            .report()
-            .count_rpc(RpcFate::Revoked);
+        let report = rpc.connection.tracked().report();
+        report.count_rpc(RpcFate::Revoked);
         for waker in &rpc.wakers {
             waker.wake();
         }

@@ -22,7 +22,7 @@ use tokio::time::Sleep;
 use self::pings::Pings;
 use self::resets::EarlyResets;
 use self::wire::{Traffic, Wire};
-use super::options::Settings;
+use super::options::ServerSettings;
 use super::request::Requests;
 use super::service::GrpcService;
 use crate::listener::{Admitted, Phase, RpcFate, Topic};
@@ -36,11 +36,12 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 
 type Http2 = h2::server::Connection<Wire, Bytes>;
 
-/// Not an `async fn`, whose future would keep room for the handshake for as long as the connection lives.
+/// Not an `async fn`, whose future would keep room for the handshake for as long as the connection
+/// lives.
 pub(super) fn serve(
     admitted: Admitted,
     service: impl GrpcService,
-    server: Arc<Settings>,
+    server: Arc<ServerSettings>,
 ) -> impl Future<Output = ()> {
     let mut opening = Some(Box::pin(Session::open(admitted, service, server)));
     let mut session = None;
@@ -49,9 +50,10 @@ pub(super) fn serve(
             session = ready!(future.as_mut().poll(cx));
             opening = None;
         }
-        session
-            .as_mut()
-            .map_or(Poll::Ready(()), |session| session.poll(cx))
+        match &mut session {
+            Some(session) => Session::poll(session, cx),
+            None => Poll::Ready(()),
+        }
     })
 }
 
@@ -66,6 +68,7 @@ struct Session<S> {
     goodbye: Goodbye,
     /// Runs from the drain's deadline.
     last_words: Option<Pin<Box<Sleep>>>,
+    /// Whether the last poll gave way to other tasks, so that this one does not.
     has_yielded: bool,
 }
 
@@ -78,7 +81,7 @@ enum Goodbye {
 }
 
 impl<S: GrpcService> Session<S> {
-    async fn open(admitted: Admitted, service: S, server: Arc<Settings>) -> Option<Self> {
+    async fn open(admitted: Admitted, service: S, server: Arc<ServerSettings>) -> Option<Self> {
         let (connection, handshake) = admitted.establish().await?;
         let info = connection.info().clone();
         let options = &server.options;
@@ -95,9 +98,10 @@ impl<S: GrpcService> Session<S> {
             Ok(http) => http,
             Err(error) if error.is_io() => return None,
             Err(_) => {
-                let cause = "its first bytes are not HTTP/2; it may speak HTTP/1.1, or TLS to a plaintext chain";
-                info.tracked()
-                    .handshake_failed(&std::io::Error::other(cause));
+                let cause = "its first bytes are not HTTP/2; \
+                             it may speak HTTP/1.1, or TLS to a plaintext chain";
+                let error = std::io::Error::other(cause);
+                info.tracked().handshake_failed(&error);
                 return None;
             }
         };
@@ -116,8 +120,8 @@ impl<S: GrpcService> Session<S> {
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        // tokio runs this task as soon as one RPC has something to send. Letting the others that are
-        // ready go first turns a write for each RPC into one for all of them.
+        // tokio runs this task as soon as one RPC has something to send. Letting the others that
+        // are ready go first turns a write for each RPC into one for all of them.
         self.has_yielded = !self.has_yielded && self.requests.any_unanswered();
         if self.has_yielded {
             return yield_now(cx);
@@ -139,32 +143,30 @@ impl<S: GrpcService> Session<S> {
             self.say_final_goodbye(Reason::NO_ERROR);
             return yield_now(cx);
         }
-        // A request that came with the preface can be answered in the segment that has our SETTINGS.
+        // A request that came with the preface can be answered in the segment that has our
+        // SETTINGS.
         if self.traffic.uncork() {
             return yield_now(cx);
         }
         if phase != Phase::Closed {
             return Poll::Pending;
         }
-        self.last_words
-            .get_or_insert_with(|| Box::pin(tokio::time::sleep(LAST_WORDS)))
-            .as_mut()
-            .poll(cx)
+        let timer = self
+            .last_words
+            .get_or_insert_with(|| Box::pin(tokio::time::sleep(LAST_WORDS)));
+        timer.as_mut().poll(cx)
     }
 
     /// Starts a drain for old age, and sends the first GOAWAY of any drain.
     fn follow_drain(&mut self, cx: &mut Context<'_>) -> Phase {
         let tracked = self.requests.connection.tracked();
         tracked.drain().register_owner(cx.waker());
-        if self
-            .old_age
-            .take_if(|timer| timer.as_mut().poll(cx).is_ready())
-            .is_some()
+        if let Some(timer) = &mut self.old_age
+            && timer.as_mut().poll(cx).is_ready()
         {
-            tracked.schedule_drain(
-                Duration::ZERO,
-                self.requests.options.max_age_grace.unwrap_or(Duration::MAX),
-            );
+            self.old_age = None;
+            let grace = self.requests.options.max_age_grace.unwrap_or(Duration::MAX);
+            tracked.schedule_drain(Duration::ZERO, grace);
         }
         let phase = tracked.drain().phase();
         if phase >= Phase::Draining && self.goodbye == Goodbye::Unsaid {
@@ -194,29 +196,36 @@ impl<S: GrpcService> Session<S> {
         let connection = &self.requests.connection;
         let remote = connection.remote_addr();
         if !error.is_library() {
-            return tracing::debug!(%remote, %error, "a connection ended with an error");
+            tracing::debug!(%remote, %error, "a connection ended with an error");
+            return;
         }
         let report = connection.tracked().report();
         report.count_rpc(RpcFate::Malformed);
-        let advice = "check the client for a header with a capital in its name or a control character in its value";
+        let advice = "check the client for a header with a capital in its name \
+                      or a control character in its value";
         let advice = (error.reason() == Some(Reason::PROTOCOL_ERROR)).then_some(advice);
-        throttled!(report.throttle(Topic::Malformed), warn, %remote, %error, advice, "closed a connection that broke HTTP/2's rules");
+        throttled!(
+            report.throttle(Topic::Malformed),
+            warn,
+            %remote,
+            %error,
+            advice,
+            "closed a connection that broke HTTP/2's rules"
+        );
     }
 
     fn start(&mut self, request: Request<RecvStream>, mut respond: SendResponse<Bytes>) {
         if self.requests.connection.tracked().refuses_new_work() {
             // Not a status: this reset tells the client that it is safe to retry elsewhere.
-            return respond.send_reset(Reason::REFUSED_STREAM);
+            respond.send_reset(Reason::REFUSED_STREAM);
+            return;
         }
         // A request that is already cancelled gets no task, so a flood of them runs no handler.
-        if respond
-            .poll_reset(&mut Context::from_waker(Waker::noop()))
-            .is_ready()
-        {
-            if self
-                .early_resets
-                .count(self.requests.options.max_pending_resets())
-            {
+        let mut no_wake = Context::from_waker(Waker::noop());
+        if respond.poll_reset(&mut no_wake).is_ready() {
+            let largest_burst = self.requests.options.max_pending_resets();
+            let is_flood = self.early_resets.count(largest_burst);
+            if is_flood {
                 self.say_final_goodbye(Reason::ENHANCE_YOUR_CALM);
             }
             return;
@@ -238,7 +247,10 @@ impl<S: GrpcService> Session<S> {
             return Poll::Pending;
         }
         ready!(pings.poll(&mut self.http, self.traffic.received(), cx));
-        tracing::debug!(remote = %self.requests.connection.remote_addr(), "a keepalive PING was not answered");
+        tracing::debug!(
+            remote = %self.requests.connection.remote_addr(),
+            "a keepalive PING was not answered"
+        );
         // One attempt at a GOAWAY: the client is probably gone.
         self.say_final_goodbye(Reason::NO_ERROR);
         let _ = self.http.poll_closed(cx);
@@ -247,7 +259,8 @@ impl<S: GrpcService> Session<S> {
 
     /// Ends every stream. h2's next poll sends a GOAWAY and begins to close the connection.
     fn say_final_goodbye(&mut self, reason: Reason) {
-        if std::mem::replace(&mut self.goodbye, Goodbye::Final) != Goodbye::Final {
+        if self.goodbye != Goodbye::Final {
+            self.goodbye = Goodbye::Final;
             self.http.abrupt_shutdown(reason);
         }
     }

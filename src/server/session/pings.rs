@@ -8,7 +8,7 @@ use h2::{Ping, PingPong};
 use tokio::time::{Instant, Sleep};
 
 use super::Http2;
-use crate::server::options::{FIRST_ADAPTIVE_WINDOW, Options, connection_window_for};
+use crate::server::options::{FIRST_ADAPTIVE_WINDOW, ServerOptions, connection_window_for};
 use crate::util::retry;
 
 /// As in gRPC. Beyond this it is TCP's window that holds a stream back.
@@ -48,7 +48,7 @@ struct AdaptiveWindow {
 
 impl Pings {
     /// `None` unless an option needs them.
-    pub(super) fn new(http: &mut Http2, options: &Options) -> Option<Box<Self>> {
+    pub(super) fn new(http: &mut Http2, options: &ServerOptions) -> Option<Box<Self>> {
         if options.keepalive_interval.is_none() && !options.adaptive_window {
             return None;
         }
@@ -86,27 +86,31 @@ impl Pings {
             self.heard = now;
         }
         // An error means that the connection is ending, which its own poll reports.
-        if let Some(sent) = self
-            .in_flight
-            .take_if(|_| matches!(self.channel.poll_pong(cx), Poll::Ready(Ok(_))))
-            && let Some(size) = self
-                .window
-                .as_mut()
-                .and_then(|window| window.measure(sent, now))
+        if let Some(sent) = self.in_flight
+            && matches!(self.channel.poll_pong(cx), Poll::Ready(Ok(_)))
         {
-            http.set_target_window_size(connection_window_for(size));
-            // It fails while earlier SETTINGS await their ACK, and the next growth makes up for that.
-            let _ = http.set_initial_window_size(size);
-            cx.waker().wake_by_ref();
+            self.in_flight = None;
+            self.grow_windows(http, sent, now, cx);
         }
-        if self
-            .window
-            .as_ref()
-            .is_some_and(|window| window.wants_sample(now))
+        if let Some(window) = &self.window
+            && window.wants_sample(now)
         {
             self.send(now, cx);
         }
         self.poll_keepalive(now, cx)
+    }
+
+    /// Enlarges both windows, if a PING's round trip shows that it could help.
+    fn grow_windows(&mut self, http: &mut Http2, sent: Mark, answered: Mark, cx: &Context<'_>) {
+        if let Some(window) = &mut self.window
+            && let Some(size) = window.measure(sent, answered)
+        {
+            http.set_target_window_size(connection_window_for(size));
+            // It fails while earlier SETTINGS await their ACK, and the next growth makes up for
+            // that.
+            let _ = http.set_initial_window_size(size);
+            cx.waker().wake_by_ref();
+        }
     }
 
     fn poll_keepalive(&mut self, now: Mark, cx: &mut Context<'_>) -> Poll<()> {
@@ -168,16 +172,19 @@ impl AdaptiveWindow {
     /// The new size, if the window was nearly full for a round trip and a larger one could help.
     fn measure(&mut self, sent: Mark, answered: Mark) -> Option<u32> {
         let bytes = answered.received - sent.received;
-        let bytes_per_second = bytes as f64 / (answered.time - sent.time).as_secs_f64().max(1e-6);
+        // Never zero, because it is a divisor.
+        let seconds = (answered.time - sent.time).as_secs_f64().max(1e-6);
+        let bytes_per_second = bytes as f64 / seconds;
         // More bytes at no higher rate means that a queue on the way has grown.
         let is_faster = bytes_per_second >= self.best_bytes_per_second;
-        let grows =
-            is_faster && bytes >= u64::from(self.size) * 2 / 3 && self.size < MAX_ADAPTIVE_WINDOW;
+        let was_nearly_full = bytes >= u64::from(self.size) * 2 / 3;
+        let grows = is_faster && was_nearly_full && self.size < MAX_ADAPTIVE_WINDOW;
         if grows {
             self.best_bytes_per_second = bytes_per_second;
             self.size = (2 * bytes).min(MAX_ADAPTIVE_WINDOW.into()) as u32;
         }
-        self.plan_sample(answered, if grows { Duration::ZERO } else { SAMPLE_PAUSE });
+        let pause = if grows { Duration::ZERO } else { SAMPLE_PAUSE };
+        self.plan_sample(answered, pause);
         grows.then_some(self.size)
     }
 

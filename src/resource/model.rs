@@ -15,7 +15,8 @@ use crate::tls::ChainTls;
 
 /// A valid Listener resource, made by a [`Validator`](crate::Validator). Cloning is cheap.
 ///
-/// Two are equal when their names and all that is read of them are, whatever their versions and encodings.
+/// Two are equal when their names and all that is read of them are, whatever their versions and
+/// encodings.
 #[derive(Clone)]
 pub struct Listener {
     pub(crate) parts: Arc<ListenerParts>,
@@ -109,7 +110,8 @@ impl Listener {
         &self.version
     }
 
-    /// Labels it with a version, which [`Status::version`](crate::Status::version) reports once it is active.
+    /// Labels it with a version, which [`Status::version`](crate::Status::version) reports once it
+    /// is active.
     #[must_use]
     pub fn with_version(self, version: &str) -> Self {
         Self {
@@ -148,15 +150,13 @@ impl Listener {
 
     /// The names of the route configurations that it needs.
     pub(crate) fn rds_names(&self) -> BTreeSet<Arc<str>> {
-        let names = self
-            .parts
-            .distinct_http
-            .iter()
-            .filter_map(|http| match &http.routes {
-                RouteSource::Rds(name) => Some(name.clone()),
-                RouteSource::Inline(_) => None,
-            });
-        names.collect()
+        let mut names = BTreeSet::new();
+        for http in &self.parts.distinct_http {
+            if let RouteSource::Rds(name) = &http.routes {
+                names.insert(name.clone());
+            }
+        }
+        names
     }
 
     /// A36's check that the resource is meant for the socket bound to `bound`.
@@ -165,13 +165,7 @@ impl Listener {
             None => "clients (it has api_listener)".to_owned(),
             Some((host, None)) => format!("{host} with no port"),
             Some((host, Some(port))) => match host.parse::<IpAddr>() {
-                // Port 0 departs from A36, as gRPC does in Go, Java and C++.
-                Ok(ip)
-                    if ip.to_canonical() == bound.ip().to_canonical()
-                        && [0, bound.port()].contains(port) =>
-                {
-                    return Ok(());
-                }
+                Ok(ip) if is_same_address(ip, *port, bound) => return Ok(()),
                 Ok(ip) => SocketAddr::new(ip, *port).to_string(),
                 Err(_) => format!("{host:?}, which is not an IP address"),
             },
@@ -184,6 +178,12 @@ impl Listener {
             ),
         ))
     }
+}
+
+fn is_same_address(ip: IpAddr, port: u16, bound: SocketAddr) -> bool {
+    // Port 0 departs from A36, as gRPC does in Go, Java and C++.
+    let is_same_port = port == 0 || port == bound.port();
+    ip.to_canonical() == bound.ip().to_canonical() && is_same_port
 }
 
 /// The client keeps the old value if the new one is equal, so a field that is not compared would be
@@ -237,9 +237,11 @@ impl fmt::Debug for Listener {
     }
 }
 
-/// A valid RouteConfiguration resource, made by a [`Validator`](crate::Validator). Cloning is cheap.
+/// A valid RouteConfiguration resource, made by a [`Validator`](crate::Validator). Cloning is
+/// cheap.
 ///
-/// Two are equal when their names and all that is read of them are, whatever their versions and encodings.
+/// Two are equal when their names and all that is read of them are, whatever their versions and
+/// encodings.
 #[derive(Clone)]
 pub struct RouteConfiguration {
     name: Arc<str>,
@@ -290,8 +292,7 @@ impl PartialEq for RouteConfiguration {
 
 impl fmt::Debug for RouteConfiguration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut debug = f.debug_struct("RouteConfiguration");
-        debug
+        f.debug_struct("RouteConfiguration")
             .field("name", &self.name)
             .field("version", &self.version)
             .finish_non_exhaustive()

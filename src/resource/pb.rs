@@ -1,5 +1,7 @@
 //! Short names for the generated protobuf types, and the helpers they lack.
 
+use std::collections::BTreeMap;
+
 pub(crate) use envoy_types::pb::envoy::config::core::v3 as core;
 pub(crate) use envoy_types::pb::envoy::config::listener::v3 as listener;
 pub(crate) use envoy_types::pb::envoy::config::rbac::v3 as rbac;
@@ -89,7 +91,7 @@ pub(crate) fn struct_to_json(object: &known::Struct) -> Value {
             Some(Kind::StructValue(object)) => struct_to_json(object),
         }
     }
-    let sorted: std::collections::BTreeMap<_, _> = object.fields.iter().collect();
+    let sorted: BTreeMap<_, _> = object.fields.iter().collect();
     sorted
         .into_iter()
         .map(|(key, value)| (key.clone(), convert(value)))

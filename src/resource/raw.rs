@@ -60,26 +60,18 @@ impl Resource {
     }
 
     pub(crate) fn from_shared_any(mut type_url: String, mut bytes: Bytes) -> Result<Self, Error> {
-        let unreadable = |cause: &dyn fmt::Display| Error::new(ErrorKind::InvalidResource, cause);
-
         let mut name = String::new();
         if pb::type_name(&type_url) == pb::WRAPPER {
             let wrapper = Wrapper::decode(bytes).map_err(|e| unreadable(&e))?;
             let any = wrapper
                 .resource
                 .ok_or_else(|| unreadable(&"the Resource wrapper is empty"))?;
-            (type_url, bytes) = (any.type_url, any.value.into());
+            type_url = any.type_url;
+            bytes = any.value.into();
             name = wrapper.resource_name.map_or(wrapper.name, |name| name.name);
         }
         if name.is_empty() {
-            // A name that was read before the damage still says whose resource is invalid.
-            let mut named = Named::default();
-            let decoded = named.merge(&*bytes);
-            name = named.name;
-            if name.is_empty() {
-                decoded.map_err(|e| unreadable(&e))?;
-                return Err(unreadable(&"it has no name"));
-            }
+            name = name_inside(&bytes)?;
         }
         Ok(Self(Arc::new(Parts {
             type_url,
@@ -130,6 +122,23 @@ impl Resource {
             value: self.bytes().into(),
         }
     }
+}
+
+fn name_inside(bytes: &[u8]) -> Result<String, Error> {
+    let mut named = Named::default();
+    let decoded = named.merge(bytes);
+    // A name that was read before the damage still says whose resource is invalid.
+    if !named.name.is_empty() {
+        return Ok(named.name);
+    }
+    match decoded {
+        Ok(()) => Err(unreadable(&"it has no name")),
+        Err(error) => Err(unreadable(&error)),
+    }
+}
+
+fn unreadable(cause: &dyn fmt::Display) -> Error {
+    Error::new(ErrorKind::InvalidResource, cause)
 }
 
 impl fmt::Debug for Resource {

@@ -17,21 +17,32 @@ use crate::tls::{self, CertificateProvider, FileWatcher};
 pub(super) const STDOUT_LOGGER: &str = "stdout_logger";
 
 type LoggerFactory = dyn Fn(&str) -> Result<Arc<dyn AuditLogger>, String> + Send + Sync;
+/// By instance name. For an instance that cannot be used, why not.
+type Providers = BTreeMap<String, Result<Arc<dyn CertificateProvider>, String>>;
 type Check = dyn Fn(&[u8]) -> Result<(), String> + Send + Sync;
 
-/// Turns protobuf bytes into a [`Listener`] or a [`RouteConfiguration`], or into the text of a NACK.
+/// Turns protobuf bytes into a [`Listener`] or a [`RouteConfiguration`], or into a NACK's text.
+///
+/// ```
+/// use xds_listener::Validator;
+///
+/// let validator = Validator::default();
+/// match validator.listener(b"not protobuf") {
+///     Ok(listener) => println!("ACK {}", listener.name()),
+///     Err(error) => println!("NACK: {error}"),
+/// }
+/// ```
 ///
 /// Every [`XdsClient`](crate::XdsClient) checks its resources with one. It is immutable, and cheap
 /// to clone. The default knows no certificate provider, so it rejects chains with TLS.
 #[derive(Clone, Debug)]
-pub struct Validator(pub(super) Arc<Settings>);
+pub struct Validator(pub(super) Arc<ValidatorSettings>);
 
-pub(super) struct Settings {
+pub(super) struct ValidatorSettings {
     pub(super) options: ValidatorBuilder,
     pub(super) crypto: Result<Arc<CryptoProvider>, Error>,
     pub(super) regexes: RegexPool,
-    /// For an instance that cannot be used, why not.
-    pub(super) providers: BTreeMap<String, Result<Arc<dyn CertificateProvider>, String>>,
+    pub(super) providers: Providers,
 }
 
 impl Validator {
@@ -99,13 +110,22 @@ impl Default for Validator {
     }
 }
 
-impl fmt::Debug for Settings {
+impl fmt::Debug for ValidatorSettings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.options.fmt(f)
     }
 }
 
 /// Builds a [`Validator`].
+///
+/// ```
+/// use xds_listener::{Limit, Validator};
+///
+/// let validator = Validator::builder()
+///     .tls_inspector(true)
+///     .limit(Limit::Routes, 10_000)
+///     .build();
+/// ```
 #[derive(Clone, Default)]
 #[must_use]
 pub struct ValidatorBuilder {
@@ -122,7 +142,8 @@ pub struct ValidatorBuilder {
 }
 
 impl ValidatorBuilder {
-    /// Adds the bootstrap's `certificate_providers`. [`AdsClient`](crate::AdsClient) does this itself.
+    /// Adds the bootstrap's `certificate_providers`. [`AdsClient`](crate::AdsClient) does this
+    /// itself.
     pub fn bootstrap(mut self, bootstrap: &Bootstrap) -> Self {
         self.declared.extend(bootstrap.providers.clone());
         self
@@ -149,8 +170,8 @@ impl ValidatorBuilder {
 
     /// Registers an audit logger, which a `TypedStruct` whose type URL ends in `/<name>` selects.
     ///
-    /// `factory` gets the struct's value as JSON. It runs during validation, and its error becomes a
-    /// NACK. Chains and updates with the same filter may share one logger.
+    /// `factory` gets the struct's value as JSON. It runs during validation, and its error becomes
+    /// a NACK. Chains and updates with the same filter may share one logger.
     pub fn audit_logger<L: AuditLogger>(
         mut self,
         name: impl Into<String>,
@@ -163,10 +184,12 @@ impl ValidatorBuilder {
         self
     }
 
-    /// Validates a type watched through [`AdsClient::watch_resource`](crate::AdsClient::watch_resource).
-    /// An error becomes a NACK. Without a check every resource of the type is accepted.
+    /// Validates a type watched through
+    /// [`AdsClient::watch_resource`](crate::AdsClient::watch_resource). An error becomes a NACK.
+    /// Without a check every resource of the type is accepted.
     ///
-    /// A check of Listeners or of route configurations runs on those that the built-in rules accept.
+    /// A check of Listeners or of route configurations runs on those that the built-in rules
+    /// accept.
     pub fn check_type(
         mut self,
         type_url: &str,
@@ -212,35 +235,45 @@ impl ValidatorBuilder {
         self.loggers
             .entry(STDOUT_LOGGER.into())
             .or_insert_with(|| Arc::new(|_| Ok(Arc::new(StdoutLogger))));
-        let crypto = self.crypto.clone().map_or_else(tls::default_crypto, Ok);
-        let file_size = self.limits.budget(Limit::FileBytes);
-        let (mut providers, mut watchers) = (BTreeMap::new(), HashMap::new());
-        for (name, declared) in &self.declared {
-            let provider = match (declared, &crypto) {
-                (Provider::FileWatcher(files), Ok(crypto)) => {
-                    let start =
-                        || Arc::new(FileWatcher::new(files.clone(), crypto.clone(), file_size));
-                    Ok(watchers.entry(files).or_insert_with(start).clone()
-                        as Arc<dyn CertificateProvider>)
-                }
-                (Provider::FileWatcher(_), Err(error)) => Err(error.to_string()),
-                (Provider::Unknown(plugin), _) => Err(format!(
-                    "its plugin {plugin:?} is not built in; supply it with ValidatorBuilder::certificate_provider"
-                )),
-            };
-            providers.insert(name.clone(), provider);
-        }
-        providers.extend(
-            self.supplied
-                .iter()
-                .map(|(name, provider)| (name.clone(), Ok(provider.clone()))),
-        );
-        Validator(Arc::new(Settings {
+        let crypto = match &self.crypto {
+            Some(crypto) => Ok(crypto.clone()),
+            None => tls::default_crypto(),
+        };
+        let providers = self.providers(&crypto);
+        Validator(Arc::new(ValidatorSettings {
             options: self,
             crypto,
             regexes: RegexPool::default(),
             providers,
         }))
+    }
+
+    fn providers(&self, crypto: &Result<Arc<CryptoProvider>, Error>) -> Providers {
+        let file_size = self.limits.budget(Limit::FileBytes);
+        let mut providers = Providers::new();
+        // Instances with the same configuration share one watcher.
+        let mut watchers = HashMap::new();
+        for (name, declared) in &self.declared {
+            let provider = match (declared, crypto) {
+                (Provider::FileWatcher(files), Ok(crypto)) => {
+                    let start =
+                        || Arc::new(FileWatcher::new(files.clone(), crypto.clone(), file_size));
+                    let watcher = watchers.entry(files).or_insert_with(start).clone();
+                    Ok(watcher as Arc<dyn CertificateProvider>)
+                }
+                (Provider::FileWatcher(_), Err(error)) => Err(error.to_string()),
+                (Provider::Unknown(plugin), _) => Err(format!(
+                    "its plugin {plugin:?} is not built in; \
+                     supply it with ValidatorBuilder::certificate_provider"
+                )),
+            };
+            providers.insert(name.clone(), provider);
+        }
+        // Last, so that they take the place of the bootstrap's.
+        for (name, provider) in &self.supplied {
+            providers.insert(name.clone(), Ok(provider.clone()));
+        }
+        providers
     }
 }
 

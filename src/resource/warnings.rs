@@ -1,8 +1,11 @@
 //! Parts of a valid resource that cannot do what their author meant.
 
+use std::net::IpAddr;
+use std::sync::Arc;
+
 use foldhash::{HashSet, HashSetExt};
 
-use super::{Listener, RouteConfiguration};
+use super::{FilterChain, Listener, RouteConfiguration};
 use crate::policy::{HeaderKey, RbacFilter, RouteSource, RouteTable, Rule};
 use crate::util::text::quoted;
 
@@ -13,47 +16,38 @@ impl Listener {
         let parts = &self.parts;
         let inspects = parts.inspection.is_some();
         let reachable = parts.table.reachable(parts.chains.len(), inspects);
-        let (mut warnings, mut examined) = (
-            Vec::new(),
-            HashSet::with_capacity(parts.distinct_http.len()),
-        );
-        if parts
-            .address
-            .as_ref()
-            .is_some_and(|(host, port)| port.is_none() || host.parse::<std::net::IpAddr>().is_err())
+        let mut warnings = Vec::new();
+        if let Some((host, port)) = &parts.address
+            && (port.is_none() || host.parse::<IpAddr>().is_err())
         {
             warnings.push(
                 "address: no server can match it, since it needs an IP address and a port"
                     .to_owned(),
             );
         }
+        // Settings that many chains share are examined once, for the first of them.
+        let mut examined = HashSet::with_capacity(parts.distinct_http.len());
         for (index, chain) in self.chains().enumerate() {
             let mut found = Vec::new();
             if reachable.get(index) == Some(&false) {
                 found.push("no connection can match it".to_owned());
             }
             let verifies_clients = chain.tls.as_ref().is_some_and(|tls| tls.roots.is_some());
-            if examined.insert((std::sync::Arc::as_ptr(&chain.http), verifies_clients)) {
+            if examined.insert((Arc::as_ptr(&chain.http), verifies_clients)) {
                 let setting = Setting {
                     inspects,
                     verifies_clients,
                 };
-                for (name, filter) in chain.http.rbac_filters() {
-                    setting.examine_filter(name, filter, &mut found);
-                }
-                if let RouteSource::Inline(table) = &chain.http.routes {
-                    setting.examine_routes(table, &mut found);
-                }
+                setting.examine_chain(chain, &mut found);
             }
-            warnings.extend(found.into_iter().map(|warning| {
-                let is_default = index == parts.chains.len();
-                let place = if is_default {
-                    "default_filter_chain".into()
+            for warning in found {
+                let place = if index == parts.chains.len() {
+                    "default_filter_chain".to_owned()
                 } else {
                     format!("filter_chains[{index}]")
                 };
-                format!("{place} {}: {warning}", quoted(&chain.name))
-            }));
+                warnings.push(format!("{place} {}: {warning}", quoted(&chain.name)));
+            }
         }
         warnings
     }
@@ -65,11 +59,11 @@ impl RouteConfiguration {
     pub fn warnings(&self) -> Vec<String> {
         let mut found = Vec::new();
         // Which chains will use it is not known, so assume the best of them.
-        Setting {
+        let setting = Setting {
             inspects: true,
             verifies_clients: true,
-        }
-        .examine_routes(&self.table, &mut found);
+        };
+        setting.examine_routes(&self.table, &mut found);
         found
     }
 }
@@ -81,11 +75,21 @@ struct Setting {
 }
 
 impl Setting {
+    fn examine_chain(&self, chain: &FilterChain, found: &mut Vec<String>) {
+        for (name, filter) in chain.http.rbac_filters() {
+            self.examine_filter(name, filter, found);
+        }
+        if let RouteSource::Inline(table) = &chain.http.routes {
+            self.examine_routes(table, found);
+        }
+    }
+
     fn examine_routes(&self, table: &RouteTable, found: &mut Vec<String>) {
         for host in &table.hosts {
             if let Some(route) = host.routes.iter().find(|route| !route.serves) {
                 found.push(format!(
-                    "virtual host {}, route {}: its RPCs fail, because the action is not non_forwarding_action",
+                    "virtual host {}, route {}: its RPCs fail, \
+                     because the action is not non_forwarding_action",
                     quoted(&host.name),
                     quoted(&route.name)
                 ));
@@ -105,36 +109,46 @@ impl Setting {
                     quoted(&policy.name)
                 ))
             };
-            if policy.contains(|rule| matches!(rule, Rule::Metadata(_))) {
+            if policy.contains(tests_metadata) {
                 warn(
                     "it tests metadata (JWT claims, for one), which is always empty here: \
-                      the test never matches, and its negation always does",
+                     the test never matches, and its negation always does",
                 );
             }
-            if policy.contains(
-                |rule| matches!(rule, Rule::Header(header) if is_set_by_proxies(&header.key)),
-            ) {
+            if policy.contains(tests_proxy_header) {
                 warn(
-                    "it tests a header that Envoy sets or removes, but here the caller chooses its value",
+                    "it tests a header that Envoy sets or removes, \
+                     but here the caller chooses its value",
                 );
             }
-            if !self.inspects
-                && policy
-                    .contains(|rule| matches!(rule, Rule::ServerName(name) if !name.matches(b"")))
-            {
+            if !self.inspects && policy.contains(needs_server_name) {
                 warn(
                     "it tests requested_server_name, which is always empty without TLS inspection",
                 );
             }
-            if !self.verifies_clients
-                && policy.contains(|rule| matches!(rule, Rule::Authenticated(Some(_))))
-            {
+            if !self.verifies_clients && policy.contains(tests_identity) {
                 warn(
                     "it tests the caller's identity, but the chain asks for no client certificate",
                 );
             }
         }
     }
+}
+
+fn tests_metadata(rule: &Rule) -> bool {
+    matches!(rule, Rule::Metadata(_))
+}
+
+fn tests_proxy_header(rule: &Rule) -> bool {
+    matches!(rule, Rule::Header(header) if is_set_by_proxies(&header.key))
+}
+
+fn needs_server_name(rule: &Rule) -> bool {
+    matches!(rule, Rule::ServerName(name) if !name.matches(b""))
+}
+
+fn tests_identity(rule: &Rule) -> bool {
+    matches!(rule, Rule::Authenticated(Some(_)))
 }
 
 fn is_set_by_proxies(key: &HeaderKey) -> bool {

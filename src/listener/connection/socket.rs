@@ -11,7 +11,10 @@ use tokio::net::{TcpListener, TcpStream};
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> std::io::Result<()> {
-/// let socket = xds_listener::BindOptions::new().reuse_port(true).bind(([127, 0, 0, 1], 0).into())?;
+/// use xds_listener::BindOptions;
+///
+/// let address = ([127, 0, 0, 1], 0).into();
+/// let socket = BindOptions::new().reuse_port(true).bind(address)?;
 /// # Ok(()) }
 /// ```
 #[derive(Clone, Debug)]
@@ -69,25 +72,26 @@ impl BindOptions {
     ///
     /// Outside a tokio runtime.
     pub fn bind(&self, address: SocketAddr) -> io::Result<TcpListener> {
-        let bind = || {
-            let socket = Socket::new(
-                Domain::for_address(address),
-                Type::STREAM,
-                Some(Protocol::TCP),
-            )?;
-            if address.is_ipv6() {
-                socket.set_only_v6(!self.dual_stack)?;
-            }
-            socket.set_reuse_address(self.reuse_address)?;
-            socket.set_reuse_port(self.reuse_port)?;
-            socket.set_nonblocking(true)?;
-            socket.bind(&address.into())?;
-            socket.listen(self.backlog.try_into().unwrap_or(i32::MAX))?;
-            TcpListener::from_std(socket.into())
-        };
-        bind().map_err(|error| {
+        self.listen(address).map_err(|error| {
             io::Error::new(error.kind(), format!("cannot listen on {address}: {error}"))
         })
+    }
+
+    fn listen(&self, address: SocketAddr) -> io::Result<TcpListener> {
+        let socket = Socket::new(
+            Domain::for_address(address),
+            Type::STREAM,
+            Some(Protocol::TCP),
+        )?;
+        if address.is_ipv6() {
+            socket.set_only_v6(!self.dual_stack)?;
+        }
+        socket.set_reuse_address(self.reuse_address)?;
+        socket.set_reuse_port(self.reuse_port)?;
+        socket.set_nonblocking(true)?;
+        socket.bind(&address.into())?;
+        socket.listen(self.backlog.try_into().unwrap_or(i32::MAX))?;
+        TcpListener::from_std(socket.into())
     }
 }
 
@@ -118,6 +122,16 @@ pub(crate) enum Keepalive {
 /// Both the idle time and the interval of a Go listener, and so of grpc-go.
 const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(15);
 
+impl Keepalive {
+    /// An idle time wins over `Never`, whichever of the two has it.
+    fn or(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Unset, _) | (Self::Never, Self::After(_)) => other,
+            _ => self,
+        }
+    }
+}
+
 impl From<Option<Duration>> for Keepalive {
     fn from(idle: Option<Duration>) -> Self {
         idle.map_or(Self::Never, Self::After)
@@ -129,12 +143,7 @@ impl StreamOptions {
     pub(crate) fn or(&self, other: &Self) -> Self {
         Self {
             nodelay: self.nodelay.or(other.nodelay),
-            keepalive: match (self.keepalive, other.keepalive) {
-                (Keepalive::Unset, theirs) | (Keepalive::Never, theirs @ Keepalive::After(_)) => {
-                    theirs
-                }
-                (ours, _) => ours,
-            },
+            keepalive: self.keepalive.or(other.keepalive),
             keepalive_interval: self.keepalive_interval.or(other.keepalive_interval),
             keepalive_retries: self.keepalive_retries.or(other.keepalive_retries),
         }
@@ -142,13 +151,14 @@ impl StreamOptions {
 
     pub(super) fn apply(&self, stream: &TcpStream) -> io::Result<()> {
         stream.set_nodelay(self.nodelay.unwrap_or(true))?;
-        let (idle, interval) = match self.keepalive {
+        let idle = match self.keepalive {
             Keepalive::Never => return Ok(()),
-            Keepalive::Unset => (
-                DEFAULT_KEEPALIVE,
-                self.keepalive_interval.or(Some(DEFAULT_KEEPALIVE)),
-            ),
-            Keepalive::After(idle) => (idle, self.keepalive_interval),
+            Keepalive::Unset => DEFAULT_KEEPALIVE,
+            Keepalive::After(idle) => idle,
+        };
+        let interval = match self.keepalive_interval {
+            None if self.keepalive == Keepalive::Unset => Some(DEFAULT_KEEPALIVE),
+            chosen => chosen,
         };
         // Linux counts whole seconds in this range, and anything else would fail every connection.
         let seconds =
@@ -158,6 +168,7 @@ impl StreamOptions {
             keepalive = keepalive.with_interval(seconds(interval));
         }
         if let Some(retries) = self.keepalive_retries {
+            // Linux refuses any other count.
             keepalive = keepalive.with_retries(retries.clamp(1, 127));
         }
         SockRef::from(stream).set_tcp_keepalive(&keepalive)

@@ -1,4 +1,5 @@
-//! The `x-forwarded-client-cert` header, which policies and services take for the caller's identity.
+//! The `x-forwarded-client-cert` header, which policies and services take for the caller's
+//! identity.
 
 use std::sync::Arc;
 
@@ -18,7 +19,9 @@ const URL_ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'.')
     .remove(b'_')
     .remove(b'~');
+/// The length that RFC 7468 prescribes.
 const PEM_LINE_CHARS: usize = 64;
+const UNWRITABLE: &str = "the client's certificate cannot be written in a header";
 
 /// Envoy's `forward_client_cert_details`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -48,11 +51,8 @@ impl ClientCertRule {
         headers: &mut HeaderMap,
         caller: &Caller,
     ) -> Result<(), &'static str> {
-        let certificate = caller
-            .peer
-            .principal
-            .as_ref()
-            .and_then(|principal| principal.certificate.as_deref());
+        let principal = caller.peer.principal.as_ref();
+        let certificate = principal.and_then(|principal| principal.certificate.as_deref());
         let value = match (self, certificate) {
             (Self::AlwaysForwardOnly, _) | (Self::ForwardOnly, Some(_)) => return Ok(()),
             // Only a peer that has proved who it is may speak for others.
@@ -64,7 +64,8 @@ impl ClientCertRule {
                 caller.element.get(certificate, details)?
             }
             (Self::AppendForward(details), Some(certificate)) => {
-                appended(headers, caller.element.get(certificate, details)?)?
+                let element = caller.element.get(certificate, details)?;
+                appended(headers, element)?
             }
         };
         headers
@@ -97,16 +98,18 @@ fn has_open_quote(value: &[u8]) -> bool {
     while let Some(byte) = bytes.next() {
         match byte {
             b'"' => is_open = !is_open,
-            b'\\' if is_open => _ = bytes.next(),
+            b'\\' if is_open => {
+                // The escaped byte cannot close the quote.
+                bytes.next();
+            }
             _ => {}
         }
     }
     is_open
 }
 
-const UNWRITABLE: &str = "the client's certificate cannot be written in a header";
-
-/// A connection's own element of the header. It is written again only if other details are asked for.
+/// A connection's own element of the header. It is written again only if other details are asked
+/// for.
 #[derive(Debug, Default)]
 pub(in crate::policy) struct ElementCache(ArcSwapOption<(CertificateDetails, HeaderValue)>);
 
@@ -142,16 +145,12 @@ fn element(certificate: &ClientCertificate, details: CertificateDetails) -> Stri
         .collect();
     pairs.push(format!("Hash={hash}"));
     if details.cert {
-        pairs.push(format!(
-            "Cert=\"{}\"",
-            escaped_pem(certificate.chain.iter().take(1))
-        ));
+        let pem = escaped_pem(certificate.chain.iter().take(1));
+        pairs.push(format!("Cert=\"{pem}\""));
     }
     if details.chain {
-        pairs.push(format!(
-            "Chain=\"{}\"",
-            escaped_pem(certificate.chain.iter())
-        ));
+        let pem = escaped_pem(certificate.chain.iter());
+        pairs.push(format!("Chain=\"{pem}\""));
     }
     // A name in the form of RFC 2253 has its quotes and backslashes escaped already.
     if details.subject {

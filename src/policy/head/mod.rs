@@ -20,6 +20,8 @@ pub(crate) use self::path::{EscapedSlashes, PathRules};
 pub(crate) use self::protocol::{Protocol, has_grpc_form};
 use super::{Caller, Rejection, Request};
 
+const MALFORMED_AUTHORITY: &str = "the authority is malformed";
+
 /// What the connection manager does to a request before routing. The default is Envoy's.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct HeadRules {
@@ -133,15 +135,14 @@ fn settle_authority(
         parts.headers.insert(HOST, host);
     }
     let mut uri = parts.uri.clone().into_parts();
+    // A `Uri` with an authority and a path must also have a scheme.
     let is_tls = caller.peer.principal.is_some();
-    uri.scheme
-        .get_or_insert(if is_tls { Scheme::HTTPS } else { Scheme::HTTP });
+    let scheme = if is_tls { Scheme::HTTPS } else { Scheme::HTTP };
+    uri.scheme.get_or_insert(scheme);
     uri.authority = Some(authority);
     parts.uri = Uri::from_parts(uri).map_err(|_| MALFORMED_AUTHORITY)?;
     Ok(())
 }
-
-const MALFORMED_AUTHORITY: &str = "the authority is malformed";
 
 fn settle_path(uri: &mut Uri, rules: PathRules, protocol: Protocol) -> Result<(), Rejection> {
     let Some(rewritten) = rules.apply(uri.path()).map_err(Rejection::Malformed)? else {

@@ -43,7 +43,9 @@ impl PathRules {
             return Err(ESCAPED_SLASH);
         }
         if self.normalizes {
-            path = remove_dot_segments(&decode_unreserved(&path)?.replace('\\', "/"));
+            // Decoding comes first, so that `%2e%2e` counts as a dot segment.
+            let decoded = decode_unreserved(&path)?.replace('\\', "/");
+            path = remove_dot_segments(&decoded);
         }
         if self.merges_slashes {
             path = merge_slashes(&path);
@@ -84,10 +86,8 @@ fn decode_unreserved(path: &str) -> Result<String, &'static str> {
     }
     decoded.push_str(rest);
     // `%%32%65` has become `%2e`, which the service may decode although policy never did.
-    if stray_percents
-        .into_iter()
-        .any(|after| hex_byte(&decoded[after..]).is_some())
-    {
+    let starts_escape = |after: usize| hex_byte(&decoded[after..]).is_some();
+    if stray_percents.into_iter().any(starts_escape) {
         return Err("the path has an escape inside another");
     }
     Ok(decoded)
@@ -95,9 +95,11 @@ fn decode_unreserved(path: &str) -> Result<String, &'static str> {
 
 /// The value of the two hexadecimal digits that `text` starts with.
 fn hex_byte(text: &str) -> Option<u8> {
-    let digits = text
-        .get(..2)
-        .filter(|digits| digits.bytes().all(|digit| digit.is_ascii_hexdigit()))?;
+    let digits = text.get(..2)?;
+    // `from_str_radix` alone would also take a sign.
+    if !digits.bytes().all(|digit| digit.is_ascii_hexdigit()) {
+        return None;
+    }
     u8::from_str_radix(digits, 16).ok()
 }
 
@@ -110,7 +112,9 @@ fn remove_dot_segments(path: &str) -> String {
         ends_in_dots = matches!(name, "." | "..");
         match name {
             "." => {}
-            ".." => _ = kept.pop(),
+            ".." => {
+                kept.pop();
+            }
             _ => kept.push(segment),
         }
     }

@@ -15,9 +15,12 @@ impl Protocol {
     /// Case counts, as in grpc-go: a policy on the header would miss another spelling.
     pub(crate) fn of(headers: &HeaderMap) -> Self {
         let mut types = headers.get_all(CONTENT_TYPE).into_iter();
-        let (Some(only), None) = (types.next(), types.next()) else {
+        let Some(only) = types.next() else {
             return Self::Other;
         };
+        if types.next().is_some() {
+            return Self::Other;
+        }
         let mut parts = only.as_bytes().split(|byte| matches!(byte, b'+' | b';'));
         match parts.next() {
             Some(b"application/grpc") => Self::Grpc,
@@ -27,7 +30,8 @@ impl Protocol {
     }
 }
 
-/// Whether a gRPC content type has another beside it. Policy would see both, and a gRPC-Web layer the first.
+/// Whether a gRPC content type has another beside it. Policy would see both, and a gRPC-Web layer
+/// the first.
 pub(super) fn is_ambiguous(headers: &HeaderMap) -> bool {
     let types = headers.get_all(CONTENT_TYPE);
     types.iter().count() > 1

@@ -13,6 +13,7 @@ use super::filter::FilterEntry;
 use super::{Decoder, Result};
 use crate::matcher::Regex;
 use crate::policy::RouteTable;
+use crate::util::text::quoted;
 
 #[derive(Default)]
 pub(in crate::resource) struct Compiled {
@@ -55,21 +56,23 @@ impl Decoder<'_> {
             bytes,
             earlier,
             |own| &mut own.tables,
-            |decoder, bytes| Ok(decoder.route_table(bytes)?.1.into()),
+            |decoder, bytes| {
+                let (_name, table) = decoder.route_table(bytes)?;
+                Ok(Arc::new(table))
+            },
         )
     }
 
     pub(super) fn shared_regex(&mut self, source: &str) -> Result<Regex> {
-        let (pool, limits) = (&self.settings.regexes, &self.settings.options.limits);
+        let pool = &self.settings.regexes;
+        let limits = &self.settings.options.limits;
         let known = pool.get(source);
         let is_new = known.is_none();
-        let unusable = |cause| {
-            format!(
-                "{} is not a usable RE2 pattern: {cause}",
-                crate::util::text::quoted(source)
-            )
+        let unusable = |cause| format!("{} is not a usable RE2 pattern: {cause}", quoted(source));
+        let regex = match known {
+            Some(regex) => regex,
+            None => pool.compile(source, limits).map_err(unusable)?,
         };
-        let regex = known.map_or_else(|| pool.compile(source, limits).map_err(unusable), Ok)?;
         self.count_regex(&regex)?;
         if is_new {
             pool.check_room(limits)?;
@@ -80,6 +83,8 @@ impl Decoder<'_> {
         Ok(regex)
     }
 
+    /// The part that `bytes` encode: from this resource if it has been seen here, or else from the
+    /// previous version, or else newly compiled. `own` picks this resource's map of such parts.
     fn share<T: Clone>(
         &mut self,
         bytes: &[u8],
@@ -89,8 +94,8 @@ impl Decoder<'_> {
     ) -> Result<T> {
         let kept = own(&mut self.compiled).get(bytes).cloned();
         let is_kept = kept.is_some();
-        // One that is too large is compiled again, to find the very field that exceeds the limit.
         let known = kept.or_else(|| earlier?.get(bytes).cloned());
+        // One that is too large is compiled again, to find the very field that exceeds the limit.
         let part = match known.filter(|part| self.has_room_for(part)) {
             Some(part) => self.count_again(part)?,
             None => self.compile_part(bytes, compile)?,

@@ -34,6 +34,7 @@ impl Decoder<'_> {
             ),
         ])?;
         let head = head_rules(&manager)?;
+        // A second `route_config` is looked for, so that it is rejected too.
         let routes = match (manager.route_specifier, inline.next(), inline.next()) {
             (None, Some(inline), None) => {
                 RouteSource::Inline(self.shared_table(inline).at("route_config")?)
@@ -90,10 +91,10 @@ fn split_off_router(mut entries: Vec<FilterEntry>) -> Result<(Box<[NamedFilter]>
 fn rds_name(rds: pb::hcm::Rds) -> Result<Arc<str>> {
     let other_source =
         |field| invalid(format_args!("it must be ads or self, not {field}")).at("config_source");
-    match rds
+    let specifier = rds
         .config_source
-        .and_then(|source| source.config_source_specifier)
-    {
+        .and_then(|source| source.config_source_specifier);
+    match specifier {
         Some(ConfigSourceSpecifier::Ads(_) | ConfigSourceSpecifier::Self_(_)) => {}
         Some(ConfigSourceSpecifier::ApiConfigSource(_)) => {
             return other_source("api_config_source");

@@ -39,7 +39,8 @@ pub(super) fn each<I: IntoIterator, T>(
     let items = items.into_iter();
     let mut converted = Vec::with_capacity(items.size_hint().0);
     for (index, item) in items.enumerate() {
-        converted.push(convert(item).at(format_args!("{field}[{index}]"))?);
+        let value = convert(item).at(format_args!("{field}[{index}]"))?;
+        converted.push(value);
     }
     Ok(converted)
 }
@@ -61,7 +62,10 @@ impl<T, E: Into<Invalid>> Locate<T> for Result<T, E> {
 
 impl<T> Locate<T> for Option<T> {
     fn at(self, field: impl Display) -> Result<T, Invalid> {
-        self.map_or_else(|| invalid("it is missing").at(field), Ok)
+        match self {
+            Some(value) => Ok(value),
+            None => invalid("it is missing").at(field),
+        }
     }
 }
 
@@ -89,7 +93,8 @@ impl From<prost::DecodeError> for Invalid {
 impl Display for Invalid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (depth, field) in self.path.iter().enumerate().rev() {
-            write!(f, "{field}{}", if depth == 0 { ": " } else { "." })?;
+            let separator = if depth == 0 { ": " } else { "." };
+            write!(f, "{field}{separator}")?;
         }
         f.write_str(&self.reason)
     }

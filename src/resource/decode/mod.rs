@@ -8,6 +8,7 @@ mod http;
 mod invalid;
 mod listener;
 mod matcher;
+mod overrides;
 mod routes;
 mod tls;
 mod wire;
@@ -15,7 +16,7 @@ mod wire;
 pub(super) use self::compiled::Compiled;
 use self::invalid::{Invalid, Locate, each, invalid, reject_if_set};
 use super::pb;
-use super::validator::Settings;
+use super::validator::ValidatorSettings;
 use crate::limits::{Budget, Limit};
 use crate::matcher::Regex;
 
@@ -26,7 +27,7 @@ pub(super) type Discovery<'b> = (pb::discovery::DiscoveryResponse, Vec<(&'b str,
 
 /// The state of validating one resource.
 pub(super) struct Decoder<'a> {
-    settings: &'a Settings,
+    settings: &'a ValidatorSettings,
     match_entries: Budget,
     routes: Budget,
     policies: Budget,
@@ -39,7 +40,7 @@ pub(super) struct Decoder<'a> {
 }
 
 impl<'a> Decoder<'a> {
-    pub(super) fn new(settings: &'a Settings) -> Self {
+    pub(super) fn new(settings: &'a ValidatorSettings) -> Self {
         let limits = &settings.options.limits;
         Self {
             settings,
@@ -57,10 +58,8 @@ impl<'a> Decoder<'a> {
         const RESOURCES_TAG: u32 = 2;
         let mut response = pb::discovery::DiscoveryResponse::default();
         let [resources] = self.merge_around(&mut response, bytes, [RESOURCES_TAG])?;
-        Ok((
-            response,
-            each("resources", resources, |bytes| self.any(bytes))?,
-        ))
+        let resources = each("resources", resources, |bytes| self.any(bytes))?;
+        Ok((response, resources))
     }
 
     /// A fresh count, for a limit that applies to each thing alone.
@@ -82,13 +81,13 @@ impl<'a> Decoder<'a> {
             self.merge_around(&mut pb::Any::default(), bytes, [TYPE_URL_TAG, VALUE_TAG])?;
         // The last occurrence of a field counts.
         let type_url = type_urls.try_fold("", |_, type_url| str::from_utf8(type_url));
-        Ok((
-            type_url.or_else(invalid).at("type_url")?,
-            values.last().unwrap_or_default(),
-        ))
+        let type_url = type_url.or_else(invalid).at("type_url")?;
+        let value = values.last().unwrap_or_default();
+        Ok((type_url, value))
     }
 
-    /// Decodes a message in place, but leaves the fields numbered `tags` as bytes, one slice for each element.
+    /// Decodes a message in place, but leaves the fields numbered `tags` as bytes, one slice for
+    /// each element.
     fn merge_around<'b, const N: usize>(
         &self,
         message: &mut impl prost::Message,

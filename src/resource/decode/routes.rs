@@ -1,14 +1,12 @@
 //! `RouteConfiguration` (gRFCs A28, A36, A39).
 
-use std::collections::HashMap;
 use std::mem::take;
 
-use super::filter::ConfigKind;
 use super::{Decoder, Locate, Result, each, invalid, reject_if_set};
 use crate::matcher::{Place, StringMatcher};
 use crate::policy::{
-    HeaderKey, Lookup, OverrideKeys, Overrides, QueryMatcher, QueryTest, RbacFilter, Route,
-    RouteTable, VirtualHost, is_valid_domain,
+    HeaderKey, HeaderMatcher, Lookup, OverrideKeys, QueryMatcher, QueryTest, Route, RouteTable,
+    VirtualHost, is_valid_domain,
 };
 use crate::resource::pb;
 use crate::resource::pb::route::query_parameter_matcher::QueryParameterMatchSpecifier;
@@ -18,14 +16,6 @@ use crate::resource::pb::route::route_match::PathSpecifier;
 
 const VIRTUAL_HOSTS_TAG: u32 = 2;
 const ROUTES_TAG: u32 = 3;
-const FILTER_CONFIG: &str = "envoy.config.route.v3.FilterConfig";
-const OVERRIDES: &str = "typed_per_filter_config";
-
-enum Override {
-    Rbac(RbacFilter),
-    ClientOnly,
-    Ignored,
-}
 
 impl Decoder<'_> {
     /// Also gives the configuration's name.
@@ -53,9 +43,14 @@ impl Decoder<'_> {
         let hosts = each("virtual_hosts", hosts, |bytes| {
             self.virtual_host(bytes, &mut keys)
         })?;
-        let host_header = Some(&config.vhost_header).filter(|name| !name.is_empty());
+        let host_header = if config.vhost_header.is_empty() {
+            None
+        } else {
+            let name = config.vhost_header.to_ascii_lowercase();
+            Some(Box::new(HeaderKey::new(&name)))
+        };
         let lookup = Lookup {
-            host_header: host_header.map(|name| HeaderKey::new(&name.to_ascii_lowercase()).into()),
+            host_header,
             ignores_port: config.ignore_port_in_host_matching,
             ignores_path_parameters: config.ignore_path_parameters_in_path_matching,
         };
@@ -82,10 +77,13 @@ impl Decoder<'_> {
         })?;
         check_retries(host.retry_policy.as_ref()).at("retry_policy")?;
         let overrides = self.overrides(&host.typed_per_filter_config, keys)?;
-        let (mut kept, mut widened_by) = (Vec::with_capacity(routes.len()), None);
+        let mut kept = Vec::with_capacity(routes.len());
+        let mut widened_by = None;
         each("routes", routes, |bytes| {
-            self.route(bytes, keys, &mut widened_by)
-                .map(|route| kept.extend(route))
+            if let Some(route) = self.route(bytes, keys, &mut widened_by)? {
+                kept.push(route);
+            }
+            Ok(())
         })?;
         Ok(VirtualHost::new(host.name, domains, kept, overrides))
     }
@@ -106,86 +104,35 @@ impl Decoder<'_> {
             matcher.path_specifier,
             Some(PathSpecifier::PathSeparatedPrefix(_))
         );
-        let ignore_case = matcher.case_sensitive.is_some_and(|flag| !flag.value);
-        let text = |place, text: String| StringMatcher::Text {
-            place,
-            text: text.into(),
-            ignore_case,
-        };
-        let path = match matcher.path_specifier.take() {
-            Some(PathSpecifier::Prefix(prefix)) => text(Place::Start, prefix),
-            Some(PathSpecifier::PathSeparatedPrefix(prefix)) => {
-                if prefix.is_empty() || prefix.ends_with('/') || prefix.contains(['?', '#']) {
-                    return invalid("it must be a path with no slash at its end")
-                        .at("match.path_separated_prefix");
-                }
-                text(Place::Start, prefix)
-            }
-            Some(PathSpecifier::Path(path)) => text(Place::Whole, path),
-            Some(PathSpecifier::SafeRegex(regex)) => {
-                self.regex(regex.regex).at("match.safe_regex")?
-            }
-            Some(PathSpecifier::ConnectMatcher(_)) => {
-                return invalid("it is not supported").at("match.connect_matcher");
-            }
-            Some(PathSpecifier::PathMatchPolicy(_)) => {
-                return invalid("it is not supported").at("match.path_match_policy");
-            }
-            None => {
-                return invalid(
-                    "one of prefix, path, path_separated_prefix and safe_regex must be set",
-                )
-                .at("match");
-            }
-        };
+        let path = self.route_path(matcher)?;
         let headers = each("match.headers", take(&mut matcher.headers), |header| {
-            let mut header = self.header_matcher(header)?;
-            if let HeaderKey::Binary(_) = header.key {
-                header.key = HeaderKey::Absent;
-            }
-            Ok(header)
+            self.route_header(header)
         })?;
-        let query = each(
-            "match.query_parameters",
-            take(&mut matcher.query_parameters),
-            |it| self.query_matcher(it),
-        )?;
-        let fraction = matcher
-            .runtime_fraction
-            .take()
-            .map(millionths)
-            .transpose()
-            .at("match.runtime_fraction")?;
-        if let Some(Action::Route(action)) = &route.action
-            && !check_forwarding(action).at("route")?
-        {
-            return self
-                .check_skipped(&route.typed_per_filter_config)
-                .map(|()| None);
+        let parameters = take(&mut matcher.query_parameters);
+        let query = each("match.query_parameters", parameters, |parameter| {
+            self.query_matcher(parameter)
+        })?;
+        let fraction = match matcher.runtime_fraction.take() {
+            Some(fraction) => Some(millionths(fraction).at("match.runtime_fraction")?),
+            None => None,
+        };
+
+        if let Some(Action::Route(action)) = &route.action {
+            let is_kept = check_forwarding(action).at("route")?;
+            if !is_kept {
+                self.check_skipped(&route.typed_per_filter_config)?;
+                return Ok(None);
+            }
         }
 
         let overrides = self.overrides(&route.typed_per_filter_config, keys)?;
-        let ignored = [
-            ("tls_context", matcher.tls_context.is_some()),
-            ("dynamic_metadata", !matcher.dynamic_metadata.is_empty()),
-            ("filter_state", !matcher.filter_state.is_empty()),
-            ("cookies", !matcher.cookies.is_empty()),
-        ];
-        *widened_by = ignored
-            .iter()
-            .find(|(_, is_set)| *is_set)
-            .map(|(field, _)| *field)
-            .or(*widened_by);
-        // A widened route would apply its own override to other requests, or hide a later one.
-        if let Some(field) = *widened_by
-            && self.first_guard(&route.typed_per_filter_config).is_some()
-        {
-            return invalid(format_args!(
-                "match.{field} of this or an earlier route is not supported, \
-                 and ignoring it would change which requests this RBAC override applies to"
-            ))
-            .at(OVERRIDES);
+        if let Some(field) = first_ignored_field(matcher) {
+            *widened_by = Some(field);
         }
+        if let Some(field) = *widened_by {
+            self.check_widened(&route.typed_per_filter_config, field)?;
+        }
+
         let serves = matches!(route.action, Some(Action::NonForwardingAction(_)));
         Ok(Some(Route {
             name: route.name,
@@ -197,6 +144,47 @@ impl Decoder<'_> {
             serves,
             overrides,
         }))
+    }
+
+    /// Takes the path specifier out of `matcher`.
+    fn route_path(&mut self, matcher: &mut pb::route::RouteMatch) -> Result<StringMatcher> {
+        let ignore_case = matcher.case_sensitive.is_some_and(|flag| !flag.value);
+        let text = |place, text: String| StringMatcher::Text {
+            place,
+            text: text.into(),
+            ignore_case,
+        };
+        match matcher.path_specifier.take() {
+            Some(PathSpecifier::Prefix(prefix)) => Ok(text(Place::Start, prefix)),
+            Some(PathSpecifier::PathSeparatedPrefix(prefix)) => {
+                if prefix.is_empty() || prefix.ends_with('/') || prefix.contains(['?', '#']) {
+                    return invalid("it must be a path with no slash at its end")
+                        .at("match.path_separated_prefix");
+                }
+                Ok(text(Place::Start, prefix))
+            }
+            Some(PathSpecifier::Path(path)) => Ok(text(Place::Whole, path)),
+            Some(PathSpecifier::SafeRegex(regex)) => self.regex(regex.regex).at("match.safe_regex"),
+            Some(PathSpecifier::ConnectMatcher(_)) => {
+                invalid("it is not supported").at("match.connect_matcher")
+            }
+            Some(PathSpecifier::PathMatchPolicy(_)) => {
+                invalid("it is not supported").at("match.path_match_policy")
+            }
+            None => {
+                invalid("one of prefix, path, path_separated_prefix and safe_regex must be set")
+                    .at("match")
+            }
+        }
+    }
+
+    fn route_header(&mut self, header: pb::route::HeaderMatcher) -> Result<HeaderMatcher> {
+        let mut header = self.header_matcher(header)?;
+        // gRFC A28: routes behave as if no `-bin` header were present.
+        if let HeaderKey::Binary(_) = header.key {
+            header.key = HeaderKey::Absent;
+        }
+        Ok(header)
     }
 
     fn query_matcher(
@@ -220,110 +208,29 @@ impl Decoder<'_> {
             test,
         })
     }
-
-    /// A skipped route's requests go to a later one, and so would escape its override.
-    fn check_skipped(&self, configs: &HashMap<String, pb::Any>) -> Result<()> {
-        self.reject_guards(
-            configs,
-            "gRFC A28 skips a route with this action, so its RBAC override would not apply",
-        )
-    }
-
-    /// For overrides that are never read: an authorization policy must not vanish.
-    fn reject_guards(&self, configs: &HashMap<String, pb::Any>, reason: &str) -> Result<()> {
-        match self.first_guard(configs) {
-            Some(name) => invalid(reason).at(format_args!("{OVERRIDES}[{name:?}]")),
-            None => Ok(()),
-        }
-    }
-
-    /// The name of the first override that can keep a caller out. One that cannot be read might.
-    fn first_guard<'c>(&self, configs: &'c HashMap<String, pb::Any>) -> Option<&'c String> {
-        let is_harmless = |any| {
-            let classified = self
-                .unwrap_override(any)
-                .and_then(|(config, _)| self.classify(&config));
-            classified.is_ok_and(|(kind, _)| !kind.guards())
-        };
-        let mut configs = sorted(configs).into_iter();
-        configs
-            .find(|(_, any)| !is_harmless(any))
-            .map(|(name, _)| name)
-    }
-
-    fn overrides(
-        &mut self,
-        configs: &HashMap<String, pb::Any>,
-        keys: &mut OverrideKeys,
-    ) -> Result<Overrides> {
-        if configs.is_empty() {
-            return Ok(Overrides::default());
-        }
-        let mut overrides = Vec::new();
-        for (name, any) in sorted(configs) {
-            match self
-                .filter_override(any)
-                .at(format_args!("{OVERRIDES}[{name:?}]"))?
-            {
-                Override::Rbac(filter) => {
-                    let unused = keys.rbac.len() as u32;
-                    overrides.push((
-                        *keys.rbac.entry(name.as_str().into()).or_insert(unused),
-                        filter,
-                    ));
-                }
-                Override::ClientOnly => _ = keys.client_only.insert(name.as_str().into()),
-                Override::Ignored => {}
-            }
-        }
-        overrides.sort_unstable_by_key(|entry| entry.0);
-        Ok(Overrides(overrides.into()))
-    }
-
-    fn filter_override(&mut self, any: &pb::Any) -> Result<Override> {
-        let (any, is_optional) = self.unwrap_override(any)?;
-        match self.classify(&any)? {
-            (ConfigKind::RbacOverride, _) => {
-                let config: pb::rbac_filter::RbacPerRoute = self.decode(&any.value)?;
-                Ok(Override::Rbac(
-                    self.rbac_filter(config.rbac.unwrap_or_default())
-                        .at("rbac")?,
-                ))
-            }
-            (ConfigKind::Rbac | ConfigKind::Router, name) => {
-                invalid(format_args!("{name} cannot be used as an override"))
-            }
-            (ConfigKind::ClientOnly, _) => Ok(Override::ClientOnly),
-            (ConfigKind::Unknown, _) if is_optional => Ok(Override::Ignored),
-            (ConfigKind::Unknown, name) => invalid(format_args!(
-                "{name:?} is not supported, and is_optional is false"
-            )),
-        }
-    }
-
-    /// The config inside any `FilterConfig`, and whether it is optional.
-    fn unwrap_override(&self, any: &pb::Any) -> Result<(pb::Any, bool)> {
-        if pb::type_name(&any.type_url) != FILTER_CONFIG {
-            return Ok((any.clone(), false));
-        }
-        let wrapper: pb::route::FilterConfig = self.decode(&any.value)?;
-        Ok((wrapper.config.unwrap_or_default(), wrapper.is_optional))
-    }
 }
 
-/// A map's order varies, and neither the compiled value nor the error may.
-fn sorted(configs: &HashMap<String, pb::Any>) -> Vec<(&String, &pb::Any)> {
-    let mut configs = Vec::from_iter(configs);
-    configs.sort_unstable_by_key(|(name, _)| *name);
-    configs
+/// A match field that is set but never tested, so that the route takes more requests than it says.
+fn first_ignored_field(matcher: &pb::route::RouteMatch) -> Option<&'static str> {
+    if matcher.tls_context.is_some() {
+        Some("tls_context")
+    } else if !matcher.dynamic_metadata.is_empty() {
+        Some("dynamic_metadata")
+    } else if !matcher.filter_state.is_empty() {
+        Some("filter_state")
+    } else if !matcher.cookies.is_empty() {
+        Some("cookies")
+    } else {
+        None
+    }
 }
 
 fn millionths(fraction: pb::core::RuntimeFractionalPercent) -> Result<u32> {
     let fraction = fraction.default_value.unwrap_or_default();
     let scale = match fraction.denominator {
-        0 => 10_000,
-        1 => 100,
-        2 => 1,
+        0 => 10_000, // HUNDRED
+        1 => 100,    // TEN_THOUSAND
+        2 => 1,      // MILLION
         unknown => {
             return invalid(format_args!("unknown value {unknown}"))
                 .at("default_value.denominator");
@@ -348,9 +255,8 @@ fn check_forwarding(action: &pb::route::RouteAction) -> Result<bool> {
         }
         Some(_) => {}
     }
-    check_retries(action.retry_policy.as_ref())
-        .at("retry_policy")
-        .map(|()| true)
+    check_retries(action.retry_policy.as_ref()).at("retry_policy")?;
+    Ok(true)
 }
 
 fn check_retries(policy: Option<&pb::route::RetryPolicy>) -> Result<()> {
@@ -358,14 +264,14 @@ fn check_retries(policy: Option<&pb::route::RetryPolicy>) -> Result<()> {
     if policy.num_retries.is_some_and(|count| count.value == 0) {
         return invalid("it must be at least 1").at("num_retries");
     }
+    let Some(pause) = &policy.retry_back_off else {
+        return Ok(());
+    };
     let is_positive = |interval: pb::known::Duration| (interval.seconds, interval.nanos) > (0, 0);
-    match &policy.retry_back_off {
-        Some(pause)
-            if !(pause.base_interval.is_some_and(is_positive)
-                && pause.max_interval.is_none_or(is_positive)) =>
-        {
-            invalid("its intervals must be positive").at("retry_back_off")
-        }
-        _ => Ok(()),
+    let is_valid =
+        pause.base_interval.is_some_and(is_positive) && pause.max_interval.is_none_or(is_positive);
+    if !is_valid {
+        return invalid("its intervals must be positive").at("retry_back_off");
     }
+    Ok(())
 }

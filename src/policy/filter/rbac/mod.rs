@@ -1,25 +1,20 @@
-//! Sets of RBAC policies, and what each connection remembers about them.
+//! Sets of RBAC policies (gRFC A41).
 
 mod audit;
+mod memo;
 mod rule;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use arc_swap::ArcSwapOption;
-
 pub(crate) use self::audit::{Audit, StdoutLogger};
 pub use self::audit::{AuditEvent, AuditLogger};
+pub(crate) use self::memo::Caller;
 pub(crate) use self::rule::Rule;
 use crate::matcher::StringMatcher;
 use crate::peer::Peer;
-use crate::policy::bits::Bits;
-use crate::policy::head::ElementCache;
 use crate::policy::index::{Derived, FEW, Index, Need};
 use crate::policy::{Decision, Observer, Rejection, Request};
-
-/// How many rule sets a connection remembers. Past that the oldest is worked out again.
-const MAX_MEMOS: usize = 16;
 
 /// An RBAC filter's configuration, or an override that replaces it.
 #[derive(Debug, Default, PartialEq)]
@@ -114,16 +109,14 @@ impl RbacPolicy {
 impl Rbac {
     pub(crate) fn new(allows_on_match: bool, mut policies: Vec<RbacPolicy>, audit: Audit) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        // A fixed order, so that the same policy is always the one that is reported.
         policies.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         let needs = policies
             .iter()
             .map(|policy| Need::All(vec![policy.permissions.need(), policy.principals.need()]));
         let index = Derived(Index::new(needs));
-        let is_regex =
-            |rule: &Rule| matches!(rule, Rule::Authenticated(Some(StringMatcher::Regex(_))));
-        let costly =
-            policies.len() > FEW || policies.iter().any(|policy| policy.contains(is_regex));
-        let memo_id = Derived(costly.then(|| NEXT_ID.fetch_add(1, Ordering::Relaxed)));
+        let memo_id =
+            Derived(is_costly(&policies).then(|| NEXT_ID.fetch_add(1, Ordering::Relaxed)));
         Self {
             allows_on_match,
             policies: policies.into(),
@@ -140,88 +133,23 @@ impl Rbac {
             let policy = &self.policies[index];
             holds(&policy.permissions) && (principals_hold || holds(&policy.principals))
         };
-        let index = match self.memo_id.0 {
-            None => self
-                .index
-                .0
-                .first(request, None, |index| matches(index, false)),
+        let index = &self.index.0;
+        let first = match self.memo_id.0 {
+            None => index.first(request, None, |at| matches(at, false)),
             Some(id) => caller.with_memo(id, self, |memo| {
-                let matches = |index| matches(index, memo.principals_hold.contains(index));
+                let matches = |at| matches(at, memo.principals_hold.contains(at));
                 match &memo.few {
-                    Some(few) => few.iter().copied().find(|&index| matches(index)),
-                    None => self.index.0.first(request, Some(&memo.possible), matches),
+                    Some(few) => few.iter().copied().find(|&at| matches(at)),
+                    None => index.first(request, Some(&memo.possible), matches),
                 }
             }),
         };
-        index.map(|index| &self.policies[index].name)
+        first.map(|at| &self.policies[at].name)
     }
 }
 
-/// The peer of one connection. Whatever depends on it alone is decided once per set of rules.
-#[derive(Debug)]
-pub(crate) struct Caller {
-    pub(crate) peer: Peer,
-    pub(in crate::policy) element: ElementCache,
-    memos: ArcSwapOption<Vec<(u64, Arc<Memo>)>>,
-}
-
-impl Caller {
-    pub(crate) fn new(peer: Peer) -> Self {
-        Self {
-            peer,
-            element: ElementCache::default(),
-            memos: ArcSwapOption::empty(),
-        }
-    }
-
-    fn with_memo<T>(&self, id: u64, rules: &Rbac, read: impl FnOnce(&Memo) -> T) -> T {
-        let known = self.memos.load();
-        let known = known.as_deref().map_or(&[][..], Vec::as_slice);
-        if let Some((_, memo)) = known.iter().find(|(known, _)| *known == id) {
-            return read(memo);
-        }
-        // If two requests race here one memo is lost, and is worked out again.
-        let memo = Arc::new(Memo::new(rules, &self.peer));
-        let newest_first = [(id, memo.clone())]
-            .into_iter()
-            .chain(known.iter().cloned());
-        self.memos
-            .store(Some(Arc::new(newest_first.take(MAX_MEMOS).collect())));
-        read(&memo)
-    }
-}
-
-#[derive(Debug)]
-struct Memo {
-    /// The policies that some request on this connection could match.
-    possible: Bits,
-    /// The same as a list, when it is short.
-    few: Option<Box<[usize]>>,
-    /// The policies whose principals hold for every request on this connection.
-    principals_hold: Bits,
-}
-
-impl Memo {
-    fn new(rules: &Rbac, peer: &Peer) -> Self {
-        let count = rules.policies.len();
-        let (mut possible, mut principals_hold) = (Bits::new(count), Bits::new(count));
-        for (index, policy) in rules.policies.iter().enumerate() {
-            let principals = policy.principals.holds(peer, None);
-            if principals != Some(false) && policy.permissions.holds(peer, None) != Some(false) {
-                possible.insert(index);
-            }
-            if principals == Some(true) {
-                principals_hold.insert(index);
-            }
-        }
-        let first: Vec<_> = (0..count)
-            .filter(|&index| possible.contains(index))
-            .take(FEW + 1)
-            .collect();
-        Self {
-            few: (first.len() <= FEW).then(|| first.into()),
-            possible,
-            principals_hold,
-        }
-    }
+/// Whether a memo would save work: there are many policies, or a regex on the caller's identity.
+fn is_costly(policies: &[RbacPolicy]) -> bool {
+    let is_regex = |rule: &Rule| matches!(rule, Rule::Authenticated(Some(StringMatcher::Regex(_))));
+    policies.len() > FEW || policies.iter().any(|policy| policy.contains(is_regex))
 }

@@ -40,14 +40,7 @@ impl Rule {
             Self::LocalPort(range) => range.contains(&peer.addresses.local.port().into()),
             Self::RemoteIp(range) => range.contains(&peer.addresses.remote_ip()),
             Self::ServerName(matcher) => matcher.matches(peer.server_name.as_bytes()),
-            Self::Authenticated(matcher) => peer.principal.as_ref().is_some_and(|principal| {
-                matcher.as_ref().is_none_or(|matcher| {
-                    principal
-                        .names
-                        .iter()
-                        .any(|name| matcher.matches(name.as_bytes()))
-                })
-            }),
+            Self::Authenticated(matcher) => is_authenticated(peer, matcher.as_ref()),
             // Metadata belongs to a request, so it must never be remembered for the connection.
             Self::Metadata(constant) => request.map(|_| *constant)?,
         })
@@ -83,11 +76,27 @@ impl Rule {
 
     /// Whether this rule, or any inside it, passes `test`.
     pub(crate) fn contains(&self, test: &impl Fn(&Rule) -> bool) -> bool {
-        test(self)
-            || match self {
-                Self::All(rules) | Self::Any(rules) => rules.iter().any(|rule| rule.contains(test)),
-                Self::Not(rule) => rule.contains(test),
-                _ => false,
-            }
+        if test(self) {
+            return true;
+        }
+        match self {
+            Self::All(rules) | Self::Any(rules) => rules.iter().any(|rule| rule.contains(test)),
+            Self::Not(rule) => rule.contains(test),
+            _ => false,
+        }
     }
+}
+
+fn is_authenticated(peer: &Peer, matcher: Option<&StringMatcher>) -> bool {
+    let Some(principal) = &peer.principal else {
+        return false;
+    };
+    // gRFC A41: with no `principal_name`, any connection with TLS matches.
+    let Some(matcher) = matcher else {
+        return true;
+    };
+    principal
+        .names
+        .iter()
+        .any(|name| matcher.matches(name.as_bytes()))
 }

@@ -1,21 +1,25 @@
 //! The RBAC filter (gRFCs A41, A59).
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use crate::limits::{Budget, Limit};
 use crate::matcher::uri_template;
-use crate::policy::{Audit, Rbac, RbacFilter, RbacPolicy, Rule};
+use crate::policy::{Audit, AuditLogger, Rbac, RbacFilter, RbacPolicy, Rule};
 use crate::resource::decode::matcher::ip_range;
 use crate::resource::decode::{Decoder, Locate, Result, each, invalid, reject_if_set};
 use crate::resource::pb;
 use crate::resource::pb::rbac::permission::Rule as Permission;
 use crate::resource::pb::rbac::principal::Identifier as Principal;
-use crate::resource::pb::rbac::rbac::audit_logging_options::AuditCondition;
+use crate::resource::pb::rbac::rbac::audit_logging_options::{AuditCondition, AuditLoggerConfig};
 use crate::resource::pb::rbac::rbac::{Action, AuditLoggingOptions};
 use crate::resource::validator::STDOUT_LOGGER;
+use crate::util::text::quoted;
 
 const STDOUT_AUDIT_LOG: &str = "envoy.extensions.rbac.audit_loggers.stream.v3.StdoutAuditLog";
 const URI_TEMPLATE: &str = "envoy.extensions.path.match.uri_template.v3.UriTemplateMatchConfig";
+
+type LabelledLogger = (String, Arc<dyn AuditLogger>);
 
 impl Decoder<'_> {
     pub(in crate::resource::decode) fn rbac_filter(
@@ -23,6 +27,7 @@ impl Decoder<'_> {
         config: pb::rbac_filter::Rbac,
     ) -> Result<RbacFilter> {
         reject_if_set(&[("matcher", config.matcher.is_some())])?;
+        // gRFC A41 ignores them, so they are not even validated unless the application asks.
         let shadow_rules = config
             .shadow_rules
             .filter(|_| self.settings.options.shadow_rules);
@@ -37,6 +42,7 @@ impl Decoder<'_> {
         let allows_on_match = match Action::try_from(rules.action) {
             Ok(Action::Allow) => true,
             Ok(Action::Deny) => false,
+            // gRFC A41 treats such rules as absent.
             Ok(Action::Log) => return Ok(None),
             Err(unknown) => return invalid(unknown).at("action"),
         };
@@ -44,14 +50,13 @@ impl Decoder<'_> {
         let mut policies = Vec::with_capacity(rules.policies.len());
         // In order, so that the same resource always gets the same NACK.
         for (name, policy) in BTreeMap::from_iter(rules.policies) {
-            policies.push(
-                self.policy(&name, policy)
-                    .at(format_args!("policies[{name:?}]"))?,
-            );
+            let policy = self
+                .policy(&name, policy)
+                .at(format_args!("policies[{name:?}]"))?;
+            policies.push(policy);
         }
-        let audit = self
-            .audit(rules.audit_logging_options.unwrap_or_default())
-            .at("audit_logging_options")?;
+        let options = rules.audit_logging_options.unwrap_or_default();
+        let audit = self.audit(options).at("audit_logging_options")?;
         Ok(Some(Box::new(Rbac::new(allows_on_match, policies, audit))))
     }
 
@@ -77,10 +82,8 @@ impl Decoder<'_> {
     fn permission(&mut self, permission: pb::rbac::Permission, mut depth: Budget) -> Result<Rule> {
         depth.spend(1)?;
         let mut nested = |field, set: pb::rbac::permission::Set| {
-            non_empty(
-                each(field, set.rules, |rule| self.permission(rule, depth))?,
-                field,
-            )
+            let rules = each(field, set.rules, |rule| self.permission(rule, depth))?;
+            non_empty(rules, field)
         };
         match permission.rule {
             Some(Permission::Any(flag)) => always(flag),
@@ -90,9 +93,10 @@ impl Decoder<'_> {
             Some(Permission::OrRules(set)) => {
                 Ok(combine(Rule::Any, nested("or_rules.rules", set)?))
             }
-            Some(Permission::NotRule(rule)) => Ok(Rule::Not(
-                self.permission(*rule, depth).at("not_rule")?.into(),
-            )),
+            Some(Permission::NotRule(rule)) => {
+                let negated = self.permission(*rule, depth).at("not_rule")?;
+                Ok(Rule::Not(Box::new(negated)))
+            }
             Some(Permission::Header(header)) => self.header_rule(header).at("header"),
             Some(Permission::UrlPath(path)) => self.path_rule(path).at("url_path.path"),
             Some(Permission::UriTemplate(config)) => {
@@ -115,7 +119,8 @@ impl Decoder<'_> {
             Some(Permission::Matcher(_)) => unsupported().at("matcher"),
             Some(Permission::SourcedMetadata(_)) => unsupported().at("sourced_metadata"),
             None => invalid(
-                "the rule is unset, or of an unknown kind; set one of any, header, url_path and the like",
+                "the rule is unset, or of an unknown kind; \
+                 set one of any, header, url_path and the like",
             ),
         }
     }
@@ -123,15 +128,18 @@ impl Decoder<'_> {
     fn principal(&mut self, principal: pb::rbac::Principal, mut depth: Budget) -> Result<Rule> {
         depth.spend(1)?;
         let mut nested = |field, set: pb::rbac::principal::Set| {
-            non_empty(each(field, set.ids, |id| self.principal(id, depth))?, field)
+            let rules = each(field, set.ids, |id| self.principal(id, depth))?;
+            non_empty(rules, field)
         };
+        // gRFC A41: all three kinds of remote address are that of the connection's peer.
         let remote = |range, field| ip_range(&range).map(Rule::RemoteIp).at(field);
         match principal.identifier {
             Some(Principal::Any(flag)) => always(flag),
             Some(Principal::AndIds(set)) => Ok(combine(Rule::All, nested("and_ids.ids", set)?)),
             Some(Principal::OrIds(set)) => Ok(combine(Rule::Any, nested("or_ids.ids", set)?)),
             Some(Principal::NotId(id)) => {
-                Ok(Rule::Not(self.principal(*id, depth).at("not_id")?.into()))
+                let negated = self.principal(*id, depth).at("not_id")?;
+                Ok(Rule::Not(Box::new(negated)))
             }
             Some(Principal::Header(header)) => self.header_rule(header).at("header"),
             Some(Principal::UrlPath(path)) => self.path_rule(path).at("url_path.path"),
@@ -139,19 +147,21 @@ impl Decoder<'_> {
             Some(Principal::DirectRemoteIp(range)) => remote(range, "direct_remote_ip"),
             Some(Principal::RemoteIp(range)) => remote(range, "remote_ip"),
             Some(Principal::Authenticated(rule)) => {
-                let name = rule
-                    .principal_name
-                    .map(|name| self.string_matcher(name))
-                    .transpose();
-                name.map(Rule::Authenticated)
-                    .at("authenticated.principal_name")
+                let Some(name) = rule.principal_name else {
+                    return Ok(Rule::Authenticated(None));
+                };
+                let name = self
+                    .string_matcher(name)
+                    .at("authenticated.principal_name")?;
+                Ok(Rule::Authenticated(Some(name)))
             }
             Some(Principal::Metadata(metadata)) => Ok(Rule::Metadata(metadata.invert)),
             Some(Principal::FilterState(_)) => unsupported().at("filter_state"),
             Some(Principal::SourcedMetadata(_)) => unsupported().at("sourced_metadata"),
             Some(Principal::Custom(_)) => unsupported().at("custom"),
             None => invalid(
-                "the rule is unset, or of an unknown kind; set one of any, authenticated, header and the like",
+                "the rule is unset, or of an unknown kind; \
+                 set one of any, authenticated, header and the like",
             ),
         }
     }
@@ -174,21 +184,14 @@ impl Decoder<'_> {
     }
 
     fn template_rule(&mut self, extension: pb::core::TypedExtensionConfig) -> Result<Rule> {
-        let Some(any) = extension
-            .typed_config
-            .filter(|any| pb::type_name(&any.type_url) == URI_TEMPLATE)
-        else {
+        let config = extension.typed_config;
+        let Some(any) = config.filter(|any| pb::type_name(&any.type_url) == URI_TEMPLATE) else {
             return invalid(format_args!("it must be an {URI_TEMPLATE}"));
         };
-        let template = self
-            .decode::<pb::uri_template::UriTemplateMatchConfig>(&any.value)?
-            .path_template;
-        let regex = uri_template::to_regex(&template).map_err(|cause| {
-            format!(
-                "{} is invalid: {cause}",
-                crate::util::text::quoted(&template)
-            )
-        });
+        let config: pb::uri_template::UriTemplateMatchConfig = self.decode(&any.value)?;
+        let template = config.path_template;
+        let regex = uri_template::to_regex(&template)
+            .map_err(|cause| format!("{} is invalid: {cause}", quoted(&template)));
         self.regex(regex.at("path_template")?).map(Rule::Path)
     }
 
@@ -201,41 +204,45 @@ impl Decoder<'_> {
             Err(unknown) => return invalid(unknown).at("audit_condition"),
         };
         let loggers = each("logger_configs", options.logger_configs, |logger| {
-            let any = logger
-                .audit_logger
-                .and_then(|config| config.typed_config)
-                .at("audit_logger.typed_config")?;
-            let (name, config) = match pb::type_name(&any.type_url) {
-                STDOUT_AUDIT_LOG => (STDOUT_LOGGER.to_owned(), None),
-                name if pb::TYPED_STRUCTS.contains(&name) => {
-                    let typed: pb::TypedStruct = self.decode(&any.value)?;
-                    (pb::type_name(&typed.type_url).to_owned(), typed.value)
-                }
-                _ => (any.type_url, None),
-            };
-            let config = pb::struct_to_json(&config.unwrap_or_default()).to_string();
-            match self
-                .settings
-                .options
-                .loggers
-                .get(&name)
-                .map(|factory| factory(&config))
-            {
-                Some(Ok(built)) => Ok(Some((format!("{name} {config}"), built))),
-                Some(Err(cause)) => invalid(format_args!(
-                    "the logger {name:?} rejects its configuration: {cause}"
-                )),
-                None if logger.is_optional => Ok(None),
-                None => invalid(format_args!(
-                    "no logger {name:?} is registered, and is_optional is false"
-                )),
-            }
+            self.audit_logger(logger)
         })?;
         Ok(Audit {
             on_allow,
             on_deny,
             loggers: loggers.into_iter().flatten().collect(),
         })
+    }
+
+    /// The logger, labelled with its name and configuration. `None` for an optional one that is
+    /// not registered.
+    fn audit_logger(&self, logger: AuditLoggerConfig) -> Result<Option<LabelledLogger>> {
+        let any = logger
+            .audit_logger
+            .and_then(|config| config.typed_config)
+            .at("audit_logger.typed_config")?;
+        let (name, config) = match pb::type_name(&any.type_url) {
+            STDOUT_AUDIT_LOG => (STDOUT_LOGGER.to_owned(), None),
+            name if pb::TYPED_STRUCTS.contains(&name) => {
+                let typed: pb::TypedStruct = self.decode(&any.value)?;
+                (pb::type_name(&typed.type_url).to_owned(), typed.value)
+            }
+            _ => (any.type_url, None),
+        };
+        let config = pb::struct_to_json(&config.unwrap_or_default()).to_string();
+        let Some(factory) = self.settings.options.loggers.get(&name) else {
+            if logger.is_optional {
+                return Ok(None);
+            }
+            return invalid(format_args!(
+                "no logger {name:?} is registered, and is_optional is false"
+            ));
+        };
+        match factory(&config) {
+            Ok(built) => Ok(Some((format!("{name} {config}"), built))),
+            Err(cause) => invalid(format_args!(
+                "the logger {name:?} rejects its configuration: {cause}"
+            )),
+        }
     }
 }
 
@@ -256,7 +263,8 @@ fn always(flag: bool) -> Result<Rule> {
     }
 }
 
-/// Envoy's API asks for a member. An AND of nothing, or the negation of an OR of nothing, matches everyone.
+/// Envoy's API asks for a member. An AND of nothing, or the negation of an OR of nothing, matches
+/// everyone.
 fn non_empty(rules: Vec<Rule>, field: &str) -> Result<Vec<Rule>> {
     if rules.is_empty() {
         invalid("it is empty").at(field)

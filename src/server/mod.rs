@@ -8,6 +8,7 @@ mod request;
 mod service;
 mod services;
 mod session;
+mod setters;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -177,7 +178,7 @@ impl<L> XdsServer<L> {
         listener.amend_terms(|terms| {
             *terms = Terms {
                 credentials,
-                enforces: Enforces::AllFilters,
+                enforces: Enforces::Everything,
                 runs_drains: true,
             };
         });

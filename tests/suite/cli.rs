@@ -427,7 +427,9 @@ fn yaml_copy_reads_back_the_same_whatever_the_names() {
         "<<",
         "null",
         "x\u{1b}\u{7f}: y",
-        "\u{85}", " a\n\n", "a\\u0041",
+        "\u{85}",
+        " a\n\n",
+        "a\\u0041",
     ] {
         let filter = any(RBAC, json!({"rules": {"policies": {name: {}}}}));
         let mut chain = guarded(&[filter]);

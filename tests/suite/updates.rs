@@ -148,7 +148,7 @@ async fn sender_learns_when_its_last_watch_is_dropped() {
     let sender = WatchSender::<Listener>::new();
     let watch = sender.subscribe();
     let mut unwatched = std::pin::pin!(sender.unwatched());
-    let early = tokio::time::timeout(SECOND * 0, &mut unwatched).await;
+    let early = tokio::time::timeout(std::time::Duration::ZERO, &mut unwatched).await;
     assert!(early.is_err());
 
     drop(watch);

@@ -85,7 +85,11 @@ pub(crate) fn print_yaml(value: &Value) -> io::Result<()> {
     let yaml = serde_saphyr::to_string(value).map_err(io::Error::other)?;
     // The printer leaves bidirectional marks raw. JSON is YAML too, and can always escape them.
     let is_safe = yaml.split('\n').all(|line| printable(line) == line);
-    if is_safe { print(&yaml) } else { print_json(value) }
+    if is_safe {
+        print(&yaml)
+    } else {
+        print_json(value)
+    }
 }
 
 /// JSON leaves DEL, the C1 controls and the bidirectional marks raw. They occur only in strings.

@@ -75,7 +75,7 @@ impl Health {
         let transport = terms
             .transport(chain)
             .map_err(|refusal| Error::new(ErrorKind::Usage, refusal))?;
-        if terms.enforces != Enforces::NoFilters {
+        if terms.enforces != Enforces::Nothing {
             chain.http.check_overrides(config.table(&chain.http)?)?;
         }
         let Transport::Xds(tls) = transport else {

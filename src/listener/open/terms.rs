@@ -16,10 +16,10 @@ pub(crate) struct Terms {
 /// Which of a chain's filters the owner runs. One that runs any also follows the routes.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Enforces {
-    NoFilters,
+    Nothing,
     /// Only those that decide without waiting for anything.
     ImmediateFilters,
-    AllFilters,
+    Everything,
 }
 
 impl Terms {
@@ -27,7 +27,7 @@ impl Terms {
     pub(in crate::listener) fn bare(credentials: Credentials) -> Self {
         Self {
             credentials,
-            enforces: Enforces::NoFilters,
+            enforces: Enforces::Nothing,
             runs_drains: false,
         }
     }
@@ -48,10 +48,10 @@ impl Enforces {
     /// There is no `_` arm, so a new filter does not compile until each owner has an answer for it.
     fn check(self, filter: &Filter) -> Result<(), &'static str> {
         match (filter, self) {
-            (Filter::Rbac(_), Self::NoFilters) => {
+            (Filter::Rbac(_), Self::Nothing) => {
                 Err("its chain has RBAC; use XdsServer or PolicyLayer::split")
             }
-            (Filter::Rbac(_), Self::ImmediateFilters | Self::AllFilters) => Ok(()),
+            (Filter::Rbac(_), Self::ImmediateFilters | Self::Everything) => Ok(()),
         }
     }
 }

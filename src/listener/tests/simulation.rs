@@ -443,7 +443,7 @@ impl System {
         let mut listener = builder.build(socket, client.clone()).unwrap();
         listener.amend_terms(|terms| {
             terms.credentials = Credentials::xds_or_plaintext();
-            terms.enforces = Enforces::AllFilters;
+            terms.enforces = Enforces::Everything;
             terms.runs_drains = true;
         });
         Self { listener, client }

@@ -1,4 +1,5 @@
-//! Filter-chain lookup beside a linear scan, and the time to validate a Listener and build its table.
+//! Filter-chain lookup beside a linear scan, and the time to validate a Listener and build its
+//! table.
 #![allow(missing_docs, reason = "criterion's macros make public functions")]
 
 use std::hint::black_box;

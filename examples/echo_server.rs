@@ -1,4 +1,5 @@
-//! An echo server on a mesh. The bootstrap comes from `GRPC_XDS_BOOTSTRAP` or `GRPC_XDS_BOOTSTRAP_CONFIG`.
+//! An echo server on a mesh. The bootstrap comes from `GRPC_XDS_BOOTSTRAP` or
+//! `GRPC_XDS_BOOTSTRAP_CONFIG`.
 
 #[path = "support/echo.rs"]
 mod echo;

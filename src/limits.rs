@@ -34,7 +34,8 @@ pub enum Limit {
     FileBytes,
     /// Values in a YAML file once its aliases are expanded. Default: 2,000,000.
     YamlNodes,
-    /// Commas and opening brackets in a JSON file, which is about one for each value. Default: 6,000,000.
+    /// Commas and opening brackets in a JSON file, which is about one for each value. Default:
+    /// 6,000,000.
     JsonValues,
 }
 

@@ -38,7 +38,8 @@ impl Target {
         let rest = percent_decode_str(rest)
             .decode_utf8()
             .map_err(|_| "has an escape that is not UTF-8")?;
-        match scheme.to_ascii_lowercase().as_str() {
+        let scheme = scheme.to_ascii_lowercase();
+        match scheme.as_str() {
             "unix" => socket_path(&rest).map(Self::Unix),
             // A host may be named like a scheme.
             _ if rest.parse::<u16>().is_ok() && scheme != "unix-abstract" => one_host(uri),
@@ -91,7 +92,10 @@ fn path_of(rest: &str) -> Result<&str, &'static str> {
     };
     match with_authority.split_once('/') {
         Some(("", path)) => Ok(path),
-        Some(_) => Err("names a DNS server, and only the system's resolver is supported"),
+        Some(_) => Err(
+            "has an authority, which names a DNS server, and only the system's resolver is \
+             supported",
+        ),
         None => Err("is not a supported gRPC target: it needs three slashes or none"),
     }
 }

@@ -5,11 +5,12 @@ use super::table::Next;
 /// Each range runs from its start up to the next one's. Together they cover the address family,
 /// unless there are none.
 ///
-/// They are searched `BLOCK` at a time, which is as many as fill a cache line. A plain binary search
-/// over 100,000 chains spends most of its time on cache misses.
+/// They are searched `BLOCK` at a time, which is as many as fill a cache line. A plain binary
+/// search over 100,000 chains spends most of its time on cache misses.
 #[derive(Debug, Default)]
 pub(super) struct Ranges<A, const BLOCK: usize> {
-    /// The last level is the starts. Each level above has the first of every block of the one below.
+    /// The last level is the starts. Each level above has the first of every block of the one
+    /// below.
     levels: Box<[Box<[A]>]>,
     targets: Box<[Next]>,
 }

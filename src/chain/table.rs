@@ -139,7 +139,8 @@ impl Node {
                     if let Some(&next) = exact.get(name) {
                         return Some(next);
                     }
-                    // From the left, so that the longest wildcard wins. A `*` cannot stand for nothing.
+                    // From the left, so that the longest wildcard wins. A `*` cannot stand for
+                    // nothing.
                     let mut dots = name.match_indices('.').filter(|(at, _)| *at > 0);
                     dots.find_map(|(at, _)| wildcards.get(&name[at..])).copied()
                 }

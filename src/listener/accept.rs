@@ -70,7 +70,8 @@ impl Acceptor {
             }
             Reaction::Wait(delay) => {
                 let log = report.throttle(Topic::Accept);
-                throttled!(log, warn, %address, %error, ?delay, "cannot accept connections; retrying");
+                throttled!(log, warn, %address, %error, ?delay,
+                    "cannot accept connections; retrying");
                 self.resume_at = Some(Instant::now() + delay);
             }
             Reaction::GiveUp => {

@@ -69,8 +69,8 @@ impl ListenerBuilder {
         self
     }
 
-    /// Makes [`XdsListener::accept`] do TLS handshakes. [`XdsServer`](crate::XdsServer) uses its own
-    /// credentials instead. Default: plaintext, and a connection whose chain has TLS is closed.
+    /// Makes [`XdsListener::accept`] do TLS handshakes. [`XdsServer`](crate::XdsServer) uses its
+    /// own credentials instead. Default: plaintext, and a connection whose chain has TLS is closed.
     pub fn credentials(mut self, credentials: Credentials) -> Self {
         self.credentials = credentials;
         self
@@ -198,6 +198,7 @@ impl fmt::Debug for ListenerBuilder {
         f.debug_struct("ListenerBuilder")
             .field("admission", &self.admission)
             .field("updates", &self.updates)
+            .field("warming_timeout", &self.warming_timeout)
             .finish_non_exhaustive()
     }
 }

@@ -87,9 +87,11 @@ impl Driver {
 
     /// `None` means that the client has dropped its sender.
     fn handle_listener(&mut self, state: Option<WatchState<Listener>>) {
-        let state = state.or_else(|| Some(self.listener.take()?.abandoned_state()));
+        let now = Instant::now();
         if let Some(state) = state {
-            self.machine.handle_listener(state, Instant::now());
+            self.machine.handle_listener(state, now);
+        } else if let Some(watch) = self.listener.take() {
+            self.machine.handle_listener(watch.abandoned_state(), now);
         }
     }
 
@@ -158,9 +160,11 @@ impl Driver {
         let count = warnings.len();
         if count > 0 {
             let warnings = warnings[..count.min(MAX_WARNINGS_PER_UPDATE)].join("; ");
-            throttled!(log, warn, %address, count, %warnings, "parts of the configuration cannot work");
+            throttled!(log, warn, %address, count, %warnings,
+                "parts of the configuration cannot work");
         } else if self.had_warnings {
-            throttled!(log, info, %address, "the configuration no longer has parts that cannot work");
+            throttled!(log, info, %address,
+                "the configuration no longer has parts that cannot work");
         }
         self.had_warnings = count > 0;
     }
@@ -169,7 +173,8 @@ impl Driver {
 /// A listener that can no longer follow its configuration must not go on serving it.
 impl Drop for Driver {
     fn drop(&mut self) {
-        let cause = "the listener's task panicked, probably inside the xDS client or a certificate provider";
+        let cause = "the listener's task panicked, probably inside the xDS client or a \
+            certificate provider";
         let failure = std::thread::panicking().then(|| Error::new(ErrorKind::Closed, cause));
         self.open.close(failure, None);
     }

@@ -129,16 +129,19 @@ impl Machine {
         if self.staleness.is_some() {
             return self.staleness.clone();
         }
-        self.routes.iter().find_map(|(name, state)| {
-            let error = match state {
-                WatchState::Pending => None,
-                WatchState::Ready { ambient_error, .. } => ambient_error.as_ref(),
-                WatchState::Failed(error) => Some(error),
-            }?;
-            // A new error: the version that it may reject is not the Listener's.
-            let text = format!("route configuration {name:?}: {error}");
-            Some(Error::new(error.kind(), text))
-        })
+        // Routes that have failed come before those that are only stale.
+        let failed = self.routes.iter().find_map(|(name, state)| match state {
+            WatchState::Failed(error) => Some((name, error)),
+            _ => None,
+        });
+        let stale = self.routes.iter().find_map(|(name, state)| match state {
+            WatchState::Ready { ambient_error, .. } => Some((name, ambient_error.as_ref()?)),
+            _ => None,
+        });
+        let (name, error) = failed.or(stale)?;
+        // A new error: the version that it may reject is not the Listener's.
+        let text = format!("route configuration {name:?}: {error}");
+        Some(Error::new(error.kind(), text))
     }
 
     /// The route configurations that must be watched.

@@ -1,6 +1,6 @@
 //! The listener: a socket whose mode and filter chains come from an xDS client.
 //!
-//! The files beside this one are its heart, and know neither TLS nor HTTP:
+//! The files beside this one are its heart, and speak neither TLS nor HTTP:
 //!
 //! - [`driver`] is the listener's task. It feeds the client's updates to [`machine`], which decides
 //!   the mode, and puts the result in force.

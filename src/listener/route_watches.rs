@@ -54,17 +54,13 @@ impl RouteWatches {
     }
 
     pub(super) fn deliver(&mut self, finished: Finished, machine: &mut Machine) {
-        let Ok((
-            task,
-            Change {
-                name,
-                watch,
-                has_sender,
-            },
-        )) = finished
-        else {
-            return;
-        };
+        // An error is a task that was cancelled.
+        let Ok((task, change)) = finished else { return };
+        let Change {
+            name,
+            watch,
+            has_sender,
+        } = change;
         // A task can finish just before it is cancelled.
         if self
             .tasks

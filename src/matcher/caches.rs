@@ -1,6 +1,7 @@
 //! The memory that regexes search with, under one bound for the process.
 //!
-//! A caller chooses the input that fills a lazy DFA's cache, and a policy may have thousands of regexes.
+//! A caller chooses the input that fills a lazy DFA's cache, and a policy may have thousands of
+//! regexes.
 
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -12,7 +13,8 @@ use regex_automata::{Input, meta};
 /// Spare capacity is not counted, and can take twice as much again.
 const MAX_BYTES: usize = 16 << 20;
 
-/// A thread keeps this much in any case, or one that holds the rest and sleeps would starve the others.
+/// A thread keeps this much in any case, or one that holds the rest and sleeps would starve the
+/// others.
 const OWN_BYTES: usize = 1 << 20;
 
 static TOTAL_BYTES: AtomicUsize = AtomicUsize::new(0);

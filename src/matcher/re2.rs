@@ -18,7 +18,8 @@ const WIDE_RANGE: u32 = 0x400;
 const MAX_REWRAPPED_BYTES: usize = 4 << 10;
 /// An empty class. It is valid inside brackets too.
 const NO_CHARACTER: &str = r"[0&&1]";
-const CATEGORIES: &str = "Cc Cf Co L Ll Lm Lo Lt Lu M Mc Me Mn N Nd Nl No P Pc Pd Pe Pf Pi Po Ps S Sc Sk Sm So Z Zl Zp Zs";
+const CATEGORIES: &str = "Cc Cf Co L Ll Lm Lo Lt Lu M Mc Me Mn N Nd Nl No P Pc Pd Pe Pf Pi Po Ps \
+    S Sc Sk Sm So Z Zl Zp Zs";
 const POSIX_CLASSES: &str =
     "alnum alpha ascii blank cntrl digit graph lower print punct space upper word xdigit";
 
@@ -143,7 +144,8 @@ impl<'a> Parser<'a> {
             .operand
             .as_mut()
             .ok_or("a repetition has nothing to repeat")?;
-        // As in `a*(?i)+`. Written side by side, the second operator could be read as part of the first.
+        // As in `a*(?i)+`. Written side by side, the second operator could be read as part of the
+        // first.
         if std::mem::replace(&mut operand.is_repeated, true) {
             if self.out.len() - operand.start > MAX_REWRAPPED_BYTES {
                 return Err("too many repetitions of a repetition".into());
@@ -434,7 +436,8 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// Writes one code point, or in a class a range. Surrogates are left out: no value has one, and Rust cannot name them.
+    /// Writes one code point, or in a class a range. Surrogates are left out: no value has one, and
+    /// Rust cannot name them.
     fn range(&mut self, low: u32, high: u32) {
         let low = char::from_u32(low).unwrap_or('\u{E000}');
         let high = char::from_u32(high).unwrap_or('\u{D7FF}');

@@ -60,7 +60,8 @@ impl RegexPool {
         Ok(regex)
     }
 
-    /// There is room for twice the limit, because an update is compiled while what it replaces is in force.
+    /// There is room for twice the limit, because an update is compiled while what it replaces is
+    /// in force.
     pub(crate) fn check_room(&self, limits: &Limits) -> Result<(), String> {
         let limit = limits.budget(Limit::TotalRegexBytes);
         if self.bytes.load(Ordering::Relaxed) <= limit.max().saturating_mul(2) {
@@ -76,7 +77,8 @@ impl RegexPool {
 impl Regex {
     fn new(source: &str, mut size: Budget, pool_bytes: Arc<AtomicUsize>) -> Result<Self, String> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        // The syntax tree takes far more memory than the text, and no limit applies until it is built.
+        // The syntax tree takes far more memory than the text, and no limit applies until it is
+        // built.
         if source.len() > size.max() / 32 {
             return Err(size.exceeded().to_string());
         }

@@ -195,7 +195,8 @@ impl Subscription {
             .filter_map(|name| of_type.by_name.get(name))
             .map(Resource::to_any)
             .collect();
-        // Silent until there is something to send. After that, an empty response tells of a deletion.
+        // Silent until there is something to send. After that, an empty response tells of a
+        // deletion.
         if resources.is_empty() && !self.was_answered {
             return None;
         }

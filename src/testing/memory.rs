@@ -51,7 +51,8 @@ impl MemoryClient {
         }
     }
 
-    /// Publishes a Listener or a route configuration and gives its version, or the text of its NACK.
+    /// Publishes a Listener or a route configuration and gives its version, or the text of its
+    /// NACK.
     pub fn set(&self, resource: impl Into<Resource>) -> Result<String, Error> {
         let resource: Resource = resource.into();
         let mut store = self.store.lock();

@@ -69,7 +69,8 @@ impl From<ListenerSpec> for Resource {
     }
 }
 
-/// Describes a filter chain. At first it matches every connection and serves every RPC in plaintext.
+/// Describes a filter chain. At first it matches every connection and serves every RPC in
+/// plaintext.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ChainSpec {

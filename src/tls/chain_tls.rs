@@ -202,7 +202,8 @@ impl ChainTls {
             .map_err(|e| self.identity.blame(e))?;
         let mut config = builder.with_cert_resolver(Arc::new(SingleCertAndKey::from(key)));
         config.alpn_protocols = vec![ALPN_H2.into()];
-        // A resumed session skips verification: it would admit an expired certificate or a removed root.
+        // A resumed session skips verification: it would admit an expired certificate or a removed
+        // root.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
         Ok(config)

@@ -27,17 +27,20 @@ pub(super) fn from_webpki(cause: webpki::Error) -> rustls::Error {
             return CertificateError::NotValidYetContext { time, not_before }.into();
         }
         webpki::Error::CaUsedAsEndEntity => {
-            "the peer's certificate is an authority's; issue it with CA:FALSE, or list it among the roots"
+            "the peer's certificate is an authority's; issue it with CA:FALSE, or list it among \
+             the roots"
         }
         webpki::Error::UnsupportedCertVersion => {
             "a certificate of the peer's is X.509 version 1; issue it again with a subjectAltName"
         }
         webpki::Error::UnsupportedCriticalExtension => {
-            "a certificate of the peer's has a critical extension that is not supported, such as a policy; \
+            "a certificate of the peer's has a critical extension that is not supported, such as \
+             a policy; \
              issue it with that extension not critical"
         }
         webpki::Error::NameConstraintViolation => {
-            "a name breaks an authority's constraints, or they are of a kind that is not supported: on email \
+            "a name breaks an authority's constraints, or they are of a kind that is not \
+             supported: on email \
              addresses, on subjects, or on URIs in an intermediate; list that intermediate among the roots, \
              or constrain DNS names instead"
         }
@@ -61,11 +64,15 @@ pub(crate) fn explained(failure: io::Error) -> io::Error {
             format!("invalid peer certificate: {cause}")
         }
         rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer) => {
-            format!("{cause}; it leads to no trusted root, or the peer did not send its intermediates")
+            format!(
+                "{cause}; it leads to no trusted root, or the peer did not send its \
+                intermediates"
+            )
         }
         rustls::Error::InvalidMessage(InvalidMessage::InvalidServerName)
         | rustls::Error::PeerMisbehaved(PeerMisbehaved::ServerNameMustContainOneHostName) => {
-            "the client's server name (SNI) is not a DNS name: it has a port, an escape or a last label that \
+            "the client's server name (SNI) is not a DNS name: it has a port, an escape or a last \
+             label that \
              is a number; set the client's TLS server name to a plain host name"
                 .to_owned()
         }

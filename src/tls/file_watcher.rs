@@ -178,7 +178,8 @@ fn report(known: &mut Option<Error>, outcome: Result<(), Error>) {
     if let Some(error) = &problem
         && problem != *known
     {
-        tracing::warn!(%error, "a certificate file needs attention; the last that could be read is in use");
+        tracing::warn!(%error,
+            "a certificate file needs attention; the last that could be read is in use");
     }
     *known = problem;
 }

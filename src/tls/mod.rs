@@ -48,9 +48,10 @@ use crate::watch::Watch;
 /// let builder = Validator::builder().certificate_provider("in_memory", provider);
 /// ```
 ///
-/// Register one with [`ValidatorBuilder::certificate_provider`](crate::ValidatorBuilder::certificate_provider).
-/// Each handshake uses the newest material. It waits while a watch is pending, and fails while a
-/// watch has failed. A provider may supply only one of the two kinds.
+/// Register one with
+/// [`ValidatorBuilder::certificate_provider`](crate::ValidatorBuilder::certificate_provider). Each
+/// handshake uses the newest material. It waits while a watch is pending, and fails while a watch
+/// has failed. A provider may supply only one of the two kinds.
 pub trait CertificateProvider: Send + Sync + 'static {
     /// The server's certificate and key. `certificate_name` comes from the Listener.
     fn identity(&self, certificate_name: &str) -> Watch<Identity> {
@@ -77,7 +78,10 @@ pub(crate) fn default_crypto() -> Result<Arc<CryptoProvider>, Error> {
     let built_in = None;
     let installed = CryptoProvider::get_default().cloned();
     installed.or(built_in).ok_or_else(|| {
-        error("TLS needs the `aws-lc` or `ring` feature of xds-listener, or ValidatorBuilder::crypto_provider")
+        error(
+            "TLS needs the `aws-lc` or `ring` feature of xds-listener, or \
+            ValidatorBuilder::crypto_provider",
+        )
     })
 }
 

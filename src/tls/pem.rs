@@ -56,7 +56,8 @@ fn key_in(section: Pem) -> Option<PrivateKeyDer<'static>> {
 }
 
 fn sections(text: &str) -> Result<Vec<Pem>, Error> {
-    // The parser would take all before an empty line for headers, and trust a root that is commented out.
+    // The parser would take all before an empty line for headers, and trust a root that is
+    // commented out.
     let lines = text.split(['\r', '\n']).map(str::trim);
     let kept: Vec<_> = lines
         .filter(|line| !line.is_empty() && !line.starts_with('#'))

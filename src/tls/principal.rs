@@ -23,7 +23,8 @@ pub(super) struct Names {
 }
 
 impl Names {
-    /// A certificate that cannot be read is an error: as an anonymous peer it could escape a DENY rule.
+    /// A certificate that cannot be read is an error: as an anonymous peer it could escape a DENY
+    /// rule.
     pub(super) fn of(der: &[u8]) -> Result<Self, Error> {
         let certificate = parse(der)?;
         let mut names = Self {
@@ -72,7 +73,8 @@ pub(crate) fn principal_of(
         uris,
         dns_names,
     } = found;
-    // A41: a principal is matched by its URIs, failing those its DNS names, failing those its subject.
+    // A41: a principal is matched by its URIs, failing those its DNS names, failing those its
+    // subject.
     let names = if !uris.is_empty() {
         uris.clone()
     } else if !dns_names.is_empty() {

@@ -1,4 +1,5 @@
-//! Spells a distinguished name as OpenSSL does for RFC 2253, which is what policies are written against.
+//! Spells a distinguished name as OpenSSL does for RFC 2253, which is what policies are written
+//! against.
 
 use x509_parser::der_parser::asn1_rs::{Any, Tag, ToDer};
 use x509_parser::x509::{AttributeTypeAndValue, X509Name};

@@ -101,7 +101,8 @@ impl RootStore {
         }
     }
 
-    /// webpki tries another path if this one is refused, so an expired root does not hide its renewal.
+    /// webpki tries another path if this one is refused, so an expired root does not hide its
+    /// renewal.
     fn check_path(&self, path: &VerifiedPath<'_>, peer: &Presented<'_>) -> Result<(), Error> {
         let intermediates: Vec<_> = path
             .intermediate_certificates()
@@ -243,7 +244,8 @@ fn require(holds: bool, otherwise: &str) -> Result<(), Error> {
     if holds { Ok(()) } else { Err(error(otherwise)) }
 }
 
-/// webpki's own check knows no `anyExtendedKeyUsage`, so [`check_purpose`] sees every certificate instead.
+/// webpki's own check knows no `anyExtendedKeyUsage`, so [`check_purpose`] sees every certificate
+/// instead.
 struct CheckedElsewhere;
 
 impl ExtendedKeyUsageValidator for CheckedElsewhere {

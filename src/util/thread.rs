@@ -17,7 +17,8 @@ pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> std::io:
 
 /// Runs slow work on a thread of its own. A panic in it is the caller's.
 ///
-/// The runtime's blocking pool will not do: the application can fill it, and would hold back an update.
+/// The runtime's blocking pool will not do: the application can fill it, and would hold back an
+/// update.
 pub(crate) async fn off_worker<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     let (give_work, given_work) = mpsc::channel();
     let (finished, outcome) = oneshot::channel();
@@ -36,7 +37,8 @@ pub(crate) async fn off_worker<T: Send + 'static>(work: impl FnOnce() -> T + Sen
         return work();
     }
     let _ = give_work.send(work);
-    // A paused clock, which only this kind of runtime can have, jumps ahead unless a blocking task is running.
+    // A paused clock, which only this kind of runtime can have, jumps ahead unless a blocking task
+    // is running.
     if Handle::current().runtime_flavor() == RuntimeFlavor::CurrentThread {
         tokio::task::spawn_blocking(move || stopped.recv());
     }

@@ -1,4 +1,5 @@
-//! Which certification paths are trusted, how subjects are spelt, and PEM files as tools write them.
+//! Which certification paths are trusted, how subjects are spelt, and PEM files as tools write
+//! them.
 
 use rcgen::{
     BasicConstraints, CertificateParams, CustomExtension, DistinguishedName, DnType, DnValue,
@@ -62,7 +63,8 @@ fn workload(parent: Option<&Issued>, edit: Edit) -> Issued {
     issue(params, "workload", parent, edit)
 }
 
-/// `NameConstraints` with one subtree of URIs, which rcgen cannot write. `list` is 0 to permit and 1 to exclude.
+/// `NameConstraints` with one subtree of URIs, which rcgen cannot write. `list` is 0 to permit and
+/// 1 to exclude.
 fn constrain_uris(params: &mut CertificateParams, list: u8, domain: &str) {
     let wrap = |tag: u8, content: Vec<u8>| [vec![tag, content.len() as u8], content].concat();
     let uri = wrap(0x86, domain.into());

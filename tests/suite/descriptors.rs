@@ -83,7 +83,8 @@ fn descriptors_are_current() {
     );
 }
 
-/// A type with no descriptor is read from a file as an empty message, and an empty filter admits everyone.
+/// A type with no descriptor is read from a file as an empty message, and an empty filter admits
+/// everyone.
 #[test]
 fn every_type_that_is_decoded_has_a_descriptor() {
     // Only the names of these are looked at.

@@ -54,7 +54,7 @@ fn wrappers_are_opened_and_only_the_version_in_force_is_taken() {
     ]);
     assert_eq!(
         names_in(json!({"resources": entries})),
-        ["wrapped", "untyped"]
+        ["wrapped", "c", "untyped"]
     );
 
     let state = |name| json!({"listener": named(name)});
@@ -137,4 +137,45 @@ fn explain_takes_istios_principals_and_says_what_a_near_miss_needs() {
         .find(|miss| miss["policy"] == "shop-echo-callers-1")
         .unwrap();
     assert_eq!(miss["failed"], json!(["header x-probe is \"yes\""]));
+}
+
+#[test]
+fn no_listener_vanishes_beside_a_good_resource() {
+    let good = fixture("listeners/rds.json");
+    let misspelt = json!({"name": "a", "filter_chain": [{"typed_config": any(HCM, json!({}))}]});
+    let nack = json!({"name": "a", "errorState": {"details": "too odd"}});
+    for (document, cause) in [
+        (json!([good, misspelt]), "[1].@type"),
+        (
+            json!({"type_url": Resource::LISTENER, "resources": [good, misspelt]}),
+            "filter_chain: ",
+        ),
+        (
+            json!({"listeners": [good, misspelt]}),
+            "listeners[1].filter_chain: ",
+        ),
+        (
+            json!([good, {"static_resources": {"listener": []}}]),
+            "static_resources.listener: ",
+        ),
+        (
+            json!({"resources": [good], "Resources": [good]}),
+            "two spellings",
+        ),
+        (
+            json!({"genericXdsConfigs": [nack]}),
+            "no resource, but records a NACK of \"a\": too odd",
+        ),
+    ] {
+        assert_has(
+            Resource::parse(&document.to_string()).unwrap_err(),
+            &[cause],
+        );
+    }
+
+    // Two clients, from a printer that writes unset fields.
+    let entry = json!({"activeState": null, "warmingState": {"listener": good}});
+    let by_type = json!([{"listenerConfig": {"dynamicListeners": [entry]}}]);
+    let client = json!({"genericXdsConfigs": [], "xdsConfig": by_type});
+    assert_eq!(names_in(json!({"config": [client, client]})).len(), 1);
 }

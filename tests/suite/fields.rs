@@ -47,7 +47,8 @@ fn inner_message(field: &FieldDescriptor) -> Option<MessageDescriptor> {
 fn every_field_is_enforced_rejected_or_listed() {
     let pool = descriptors();
     let mut fates = fates();
-    // What an `Any` holds is not in the descriptors, so the messages on the page are the starting points.
+    // What an `Any` holds is not in the descriptors, so the messages on the page are the starting
+    // points.
     let mut waiting: Vec<_> = fates
         .keys()
         .map(|field| field.rsplit_once('.').unwrap().0.to_owned())

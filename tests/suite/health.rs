@@ -249,3 +249,20 @@ async fn subscriber_may_ask_for_the_status_and_the_counters() {
     crate::ads::push(&plane, &handle, "b").await;
     assert_eq!(Dial::to(address).chain().await.as_deref(), Some("b"));
 }
+
+#[tokio::test]
+async fn failed_routes_are_reported_before_stale_ones() {
+    let rig = Rig::start().await;
+    let invalid = |name| RoutesSpec::new(name).host("*", [RouteSpec::regex("(")]);
+    rig.xds.set(RoutesSpec::new("a")).unwrap();
+    rig.xds.set(invalid("a")).unwrap_err();
+    rig.xds.set(invalid("b")).unwrap_err();
+
+    let listener = rig.spec().chain(ChainSpec::new("a").rds("a"));
+    rig.apply(listener.default_chain(ChainSpec::new("b").rds("b")))
+        .await;
+    assert_has(
+        rig.handle.status().ambient_error().unwrap(),
+        &["route configuration \"b\""],
+    );
+}

@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-/// Each layer, and what it may import beside [`BASE`]. A layer may name only those above it, so there is no cycle.
+/// Each layer, and what it may import beside [`BASE`]. A layer may name only those above it, so
+/// there is no cycle.
 const LAYERS: &[(&str, &[&str])] = &[
     ("limits", &[]),
     ("util", &["limits"]),
@@ -134,7 +135,8 @@ fn listener_knows_no_http_and_its_heart_no_tls() {
     }
 }
 
-/// The manual's links lead to files, and `src/manual/links.md` leads each to a page of rustdoc instead.
+/// The manual's links lead to files, and `src/manual/links.md` leads each to a page of rustdoc
+/// instead.
 #[test]
 fn every_link_of_the_manual_works_in_rustdoc_too() {
     let in_rustdoc = std::fs::read_to_string("src/manual/links.md").unwrap();

@@ -1,4 +1,5 @@
-//! Past a limit comes a quick refusal that names it. Hostile input runs under caps on memory and CPU time.
+//! Past a limit comes a quick refusal that names it. Hostile input runs under caps on memory and
+//! CPU time.
 
 use prost::Message;
 use serde_json::{Value, json};
@@ -195,7 +196,8 @@ fn long_lists_are_ordinary_work_and_matchers_built_to_defeat_sharing_are_refused
     let remote = "10.0.2.88:300".parse().unwrap();
     assert!(listener.chain_for(local, remote).is_ok());
 
-    // Each destination leads to a different set of chains, and every set has the wide chain's sources.
+    // Each destination leads to a different set of chains, and every set has the wide chain's
+    // sources.
     let wide = (0..3000).fold(ChainSpec::new("wide"), |chain, n| {
         chain.destination(&host(n)).source(&host(n))
     });

@@ -216,3 +216,15 @@ async fn refused_node_is_not_called_unreachable() {
     logs.wait_for("the control plane refuses this node").await;
     assert_eq!(logs.count("unreachable"), 0);
 }
+
+#[tokio::test]
+async fn no_proxy_star_covers_addresses_too() {
+    let variables = format!("export HTTPS_PROXY=http://{} NO_PROXY='*'", free_address());
+    if in_child(&variables).is_some() {
+        return;
+    }
+    let plane = ControlPlane::start().await.unwrap();
+    // This reaches the local machine, but is no loopback address.
+    let uri = plane.server_uri().replace("127.0.0.1", "0.0.0.0");
+    promptly(push(&plane, &served_through(&uri), "a")).await;
+}

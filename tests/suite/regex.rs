@@ -111,7 +111,8 @@ fn stray_byte_does_not_defeat_a_wildcard() {
     assert!(matches(&compile(".*admin.*").unwrap(), b"\xffadmin\xc3"));
 }
 
-/// Go's `regexp` is RE2. Whatever both accept must mean the same, and we may accept nothing that it rejects.
+/// Go's `regexp` is RE2. Whatever both accept must mean the same, and we may accept nothing that it
+/// rejects.
 #[test]
 #[ignore = "needs Go; tests/interop/run includes it"]
 fn go_agrees_on_these_cases_and_on_random_patterns() {

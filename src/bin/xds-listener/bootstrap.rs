@@ -334,7 +334,8 @@ fn add_credentials(args: &Args, server: &mut Value) -> Result<()> {
     if args.preset == Some(Preset::Istio) && is_tls && is_anonymous {
         complain(
             "warning",
-            "istiod's TLS port refuses a client with no identity; give --token-file or --client-cert",
+            "istiod's TLS port refuses a client with no identity; give --token-file or \
+             --client-cert",
         );
     }
     Ok(())

@@ -111,7 +111,8 @@ impl Entry {
     /// `outage` is the connectivity error of the control plane in use, if it has one.
     pub(super) fn state(&self, outage: Option<&Error>) -> WatchState<&Cached> {
         let fault = self.fault.as_ref().map(|fault| &fault.error);
-        // An outage lasts until a response, so it must not hide that a silent control plane lacks the resource.
+        // An outage lasts until a response, so it must not hide that a silent control plane lacks
+        // the resource.
         let error = if self.cached.is_some() {
             outage.or(fault)
         } else {

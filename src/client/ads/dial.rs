@@ -19,7 +19,7 @@ pub(super) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 /// One way to reach a target.
-pub(super) enum Route {
+pub(super) enum Endpoint {
     Direct(Host, SocketAddr),
     Proxied(Host, Intercept),
     Unix(PathBuf),
@@ -31,8 +31,12 @@ pub(super) struct Proxies(Matcher);
 impl Proxies {
     pub(super) fn from_env() -> Self {
         let proxy = variable(["HTTPS_PROXY", "https_proxy"]);
+        let exceptions = variable(["NO_PROXY", "no_proxy"]);
+        // The matcher would apply this to names only, and not to addresses.
+        if exceptions.split(',').any(|entry| entry.trim() == "*") {
+            return Self(Matcher::builder().build());
+        }
         if is_http_proxy(&proxy) {
-            let exceptions = variable(["NO_PROXY", "no_proxy"]);
             return Self(Matcher::builder().https(proxy).no(exceptions).build());
         }
         if !proxy.is_empty() {
@@ -69,24 +73,24 @@ fn variable(names: [&str; 2]) -> String {
 }
 
 /// Resolves the target's name, unless a proxy is to do that.
-pub(super) async fn routes(target: &Target, proxies: &Proxies) -> io::Result<Vec<Route>> {
+pub(super) async fn endpoints(target: &Target, proxies: &Proxies) -> io::Result<Vec<Endpoint>> {
     let hosts = match target {
-        Target::Unix(path) => return Ok(vec![Route::Unix(path.clone())]),
+        Target::Unix(path) => return Ok(vec![Endpoint::Unix(path.clone())]),
         Target::Tcp(hosts) => hosts,
     };
-    let mut routes = Vec::new();
+    let mut endpoints = Vec::new();
     for host in hosts {
         if let Some(proxy) = proxies.for_host(host) {
-            routes.push(Route::Proxied(host.clone(), proxy));
+            endpoints.push(Endpoint::Proxied(host.clone(), proxy));
             continue;
         }
         let addresses = lookup_host((host.name.as_str(), host.port)).await?;
-        routes.extend(addresses.map(|address| Route::Direct(host.clone(), address)));
+        endpoints.extend(addresses.map(|address| Endpoint::Direct(host.clone(), address)));
     }
-    Ok(routes)
+    Ok(endpoints)
 }
 
-impl Route {
+impl Endpoint {
     /// The name that the server's certificate must have.
     pub(super) fn server_name(&self) -> &str {
         match self {

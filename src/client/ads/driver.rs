@@ -22,7 +22,7 @@ use super::link::Ending;
 use super::machine::{Machine, NextRequest, Session, WatchId};
 use super::response::Response;
 use super::stream::Channel;
-use super::transport::Transport;
+use super::transport::Connector;
 use crate::bootstrap::{Node, unescaped};
 use crate::error::{Error, ErrorKind};
 use crate::limits::Limit;
@@ -37,7 +37,7 @@ pub(super) struct ClientCore {
     pub(super) node: pb::core::Node,
     validator: Validator,
     /// One for each of the machine's links.
-    transports: Vec<Transport>,
+    transports: Vec<Connector>,
     state: Mutex<State>,
     /// Wakes the tasks to ask the machine again for requests and timers.
     changed: Notify,
@@ -84,7 +84,7 @@ impl ClientCore {
         let machine = Machine::new(&options.bootstrap, options.keep_deleted);
         let mut transports = Vec::new();
         for link in &machine.links {
-            transports.push(Transport::new(&link.config, &validator, &options)?);
+            transports.push(Connector::new(&link.config, &validator, &options)?);
         }
         let (runtime, _running) = start_runtime().map_err(|e| {
             Error::new(
@@ -173,7 +173,8 @@ impl ClientCore {
     // Boxed because it is recursive: `update` spawns it, and it calls `update`.
     fn run(self: Arc<Self>, session: Session) -> Pin<Box<dyn Future<Output = ()> + Send>> {
         Box::pin(async move {
-            // An address that connects and then serves nothing must not be the first choice for ever.
+            // An address that connects and then serves nothing must not be the first choice for
+            // ever.
             let mut skipped_addresses = 0;
             loop {
                 let Err(ending) = self.stream(session, skipped_addresses).await;

@@ -13,7 +13,8 @@ use crate::util::retry::Backoff;
 
 /// A stream that lasted this long was not part of a loop of reconnections.
 const SETTLED_STREAM: Duration = Duration::from_secs(10);
-/// A refused response is sent again at the start of each stream. One that comes this late is a new one.
+/// A refused response is sent again at the start of each stream. One that comes this late is a new
+/// one.
 const SETTLED_REFUSAL: Duration = Duration::from_secs(120);
 /// A request lists every name. After a long list, further changes are gathered for this long per
 /// name, so that a run of them takes time in proportion to its length.
@@ -71,7 +72,7 @@ pub(super) enum Ending {
 pub(super) struct Stream {
     opened: Instant,
     answered: bool,
-    pub(super) types: BTreeMap<String, Subscription>,
+    pub(super) types: BTreeMap<String, TypeSubscription>,
 }
 
 /// A resource that was asked for, and did not come in time.
@@ -81,7 +82,7 @@ pub(super) struct Overdue {
 }
 
 /// One resource type on one stream.
-pub(super) struct Subscription {
+pub(super) struct TypeSubscription {
     /// When the next request may go out, if one is needed.
     pub(super) due: Option<Instant>,
     pub(super) was_sent: bool,
@@ -144,7 +145,7 @@ impl Link {
             let subscription = stream
                 .types
                 .entry(type_url.into())
-                .or_insert_with(Subscription::new);
+                .or_insert_with(TypeSubscription::new);
             subscription.has_new_names = true;
             let rested = subscription.rests_until.unwrap_or(now);
             subscription.send_by(rested.max(now));
@@ -165,7 +166,8 @@ impl Link {
         self.short_streams == SUSPICIOUS_SHORT_STREAMS
     }
 
-    /// Says how long to wait before the next stream. A57: only a stream with no response is a failure.
+    /// Says how long to wait before the next stream. A57: only a stream with no response is a
+    /// failure.
     pub(super) fn close(&mut self, ending: &Ending, now: Instant) -> Duration {
         let stream = self.stream.take();
         let age = stream.as_ref().map_or(Duration::ZERO, |stream| {
@@ -206,11 +208,13 @@ impl Ending {
     fn to_outage(&self, uri: &str) -> Error {
         let message = match self {
             Self::Lost(cause) => {
-                let advice = "check server_uri and the credentials in the bootstrap, and that the control plane is running";
+                let advice = "check server_uri and the credentials in the bootstrap, and that the \
+                    control plane is running";
                 format!("no stream to {uri}: {cause}; {advice}")
             }
             Self::Unwelcome(cause) => {
-                let advice = "check the node's id and metadata in the bootstrap, and that its credentials belong to that node";
+                let advice = "check the node's id and metadata in the bootstrap, and that its \
+                    credentials belong to that node";
                 format!("{uri} refused this node: {cause}; {advice}")
             }
             Self::Refused(cause) => format!("gave up on the stream to {uri}: {cause}"),
@@ -251,7 +255,7 @@ impl Stream {
     }
 }
 
-impl Subscription {
+impl TypeSubscription {
     fn new() -> Self {
         Self {
             due: None,
@@ -263,7 +267,8 @@ impl Subscription {
             nonce: String::new(),
             unsent_nack: None,
             last_nack: None,
-            // A snapshot cache sends a fix only in answer to a request, so the cap is the fix's delay.
+            // A snapshot cache sends a fix only in answer to a request, so the cap is the fix's
+            // delay.
             nack_pause: Backoff::doubling(Duration::from_millis(50), Duration::from_secs(1)),
         }
     }

@@ -1,6 +1,7 @@
 //! The ADS protocol, with errors (gRFC A88), fallback (A71) and federation (A47).
 //!
-//! `handle_*` feeds in an event and the time; `poll_*` takes out what is to be done. There is no I/O.
+//! `handle_*` feeds in an event and the time; `poll_*` takes out what is to be done. There is no
+//! I/O.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,7 +10,7 @@ use tokio::time::Instant;
 
 use super::authority::{Authority, DataErrors};
 use super::cache::{Entry, FaultKind, Known, Sink, Watcher};
-use super::link::{Ending, Link, Overdue, Subscription};
+use super::link::{Ending, Link, Overdue, TypeSubscription};
 use super::notice::{GENERATOR_ADVICE, Notice};
 use super::response::{ResourceVerdict, Response};
 use crate::bootstrap::{Bootstrap, ServerConfig, authority_of, canonical_name, unescaped};
@@ -339,7 +340,8 @@ impl Machine {
         })
     }
 
-    /// `None` if nobody asked this control plane for the resource, and otherwise what is known of it.
+    /// `None` if nobody asked this control plane for the resource, and otherwise what is known of
+    /// it.
     pub(super) fn lookup(&self, session: Session, type_url: &str, name: &str) -> Option<Known> {
         let authority = self.authorities.get(&authority_of(name))?;
         if !authority.uses(session.link) {
@@ -417,7 +419,8 @@ struct ResourceTimer {
 impl ResourceTimer {
     fn of(server: &ServerConfig) -> Self {
         if server.features.timer_is_transient {
-            // A88: this control plane reports a missing resource itself, so silence is only slowness.
+            // A88: this control plane reports a missing resource itself, so silence is only
+            // slowness.
             Self {
                 wait: Duration::from_secs(30),
                 fault: FaultKind::Timeout,
@@ -484,7 +487,7 @@ fn count_updates(link: &mut Link, response: &Response) {
 /// Gives the names for a request, and drops the entries that it leaves out. Each resource that is
 /// still awaited keeps its timer, or gets one that ends at `new_deadline`.
 fn renew_names<'a>(
-    subscription: &mut Subscription,
+    subscription: &mut TypeSubscription,
     authorities: impl Iterator<Item = &'a mut Authority>,
     type_url: &str,
     new_deadline: Instant,

@@ -30,7 +30,7 @@ pub(crate) use self::csds::Csds;
 use self::driver::ClientCore;
 pub use self::stats::{ClientStats, ControlPlaneStats, ResourceCount};
 use self::token::TokenSource;
-use self::transport::Keepalive;
+use self::transport::PingSchedule;
 use crate::bootstrap::Bootstrap;
 use crate::client::XdsClient;
 use crate::error::{Error, ErrorKind};
@@ -86,7 +86,7 @@ impl AdsClient {
             namer: None,
             google_tokens: None,
             // gRPC servers punish more frequent PINGs by default.
-            keepalive: Keepalive {
+            keepalive: PingSchedule {
                 interval: Duration::from_secs(300),
                 timeout: Duration::from_secs(20),
             },
@@ -183,7 +183,7 @@ pub struct AdsClientBuilder {
     keep_deleted: bool,
     namer: Option<Box<dyn Fn(SocketAddr) -> String + Send + Sync>>,
     google_tokens: Option<Arc<TokenSource>>,
-    keepalive: Keepalive,
+    keepalive: PingSchedule,
 }
 
 impl AdsClientBuilder {
@@ -194,7 +194,8 @@ impl AdsClientBuilder {
     }
 
     /// Turns on gRFC A88's default, by which a deleted Listener stays in use unless the bootstrap
-    /// has `fail_on_data_errors`. Default: whether `GRPC_EXPERIMENTAL_XDS_DATA_ERROR_HANDLING` is `true`.
+    /// has `fail_on_data_errors`. Default: whether `GRPC_EXPERIMENTAL_XDS_DATA_ERROR_HANDLING` is
+    /// `true`.
     pub fn keep_deleted_resources(mut self, keep: bool) -> Self {
         self.keep_deleted = keep;
         self
@@ -217,7 +218,7 @@ impl AdsClientBuilder {
     pub fn keepalive(mut self, interval: Duration, timeout: Duration) -> Self {
         // hyper adds them to the time, which must not overflow.
         let longest = Duration::from_secs(365 * 24 * 3600);
-        self.keepalive = Keepalive {
+        self.keepalive = PingSchedule {
             interval: interval.min(longest),
             timeout: timeout.min(longest),
         };

@@ -53,12 +53,14 @@ impl Notice {
     pub(super) fn log(self, log: &Throttle) {
         match self {
             Self::StreamEnded { uri, cause } => {
-                throttled!(log, info, control_plane = ?uri, %cause, "the ADS stream ended; reopening it");
+                throttled!(log, info, control_plane = ?uri, %cause,
+                    "the ADS stream ended; reopening it");
             }
             Self::StreamsKeepEnding { uri, cause } => {
                 let advice =
                     "two xDS clients behind one Istio agent evict each other; use one for each pod";
-                tracing::warn!(control_plane = ?uri, %cause, advice, "ADS streams keep ending soon after they open");
+                tracing::warn!(control_plane = ?uri, %cause, advice,
+                    "ADS streams keep ending soon after they open");
             }
             Self::Unreachable(error) => {
                 throttled!(log, warn, %error, "the control plane is unreachable")
@@ -73,20 +75,24 @@ impl Notice {
                 tracing::warn!(control_plane = ?uri, "falling back to the next control plane")
             }
             Self::TakenForSidecar { uri } => {
-                tracing::warn!(control_plane = ?uri, advice = GENERATOR_ADVICE, "the control plane has no Listener for gRPC");
+                tracing::warn!(control_plane = ?uri, advice = GENERATOR_ADVICE,
+                    "the control plane has no Listener for gRPC");
             }
             Self::Rejected {
                 uri,
                 version,
                 reason,
             } => {
-                throttled!(log, warn, control_plane = ?uri, %version, %reason, "rejected an update from the control plane");
+                throttled!(log, warn, control_plane = ?uri, %version, %reason,
+                    "rejected an update from the control plane");
             }
             Self::ErrorReported { name, error } => {
-                throttled!(log, warn, ?name, %error, "the control plane reports an error for a resource");
+                throttled!(log, warn, ?name, %error,
+                    "the control plane reports an error for a resource");
             }
             Self::DeletionIgnored { uri, name } => {
-                throttled!(log, warn, ?name, control_plane = ?uri, "ignoring the deletion of a resource");
+                throttled!(log, warn, ?name, control_plane = ?uri,
+                    "ignoring the deletion of a resource");
             }
             Self::DeletedHasReturned { name } => {
                 throttled!(

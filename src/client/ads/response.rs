@@ -15,8 +15,8 @@ use crate::util::text;
 const MAX_NACK_BYTES: usize = 64 << 10;
 /// A smaller response may lie in a buffer that was made for a far larger one.
 const MIN_SLICE_BYTES: usize = 1 << 20;
-/// How long a rejection stands for the same bytes. Not for ever: the application's checks may change
-/// their minds, and other resources may make room for its regexes.
+/// How long a rejection stands for the same bytes. Not for ever: the application's checks may
+/// change their minds, and other resources may make room for its regexes.
 const REJECTION_LIFETIME: Duration = Duration::from_secs(60);
 /// The inbound Listener that Istio makes for an Envoy sidecar.
 const SIDECAR_LISTENER: &str = "virtualInbound";
@@ -199,7 +199,8 @@ fn judge(
     }
 }
 
-/// An unchanged resource keeps its old value, so that listeners see at a glance that it is the same.
+/// An unchanged resource keeps its old value, so that listeners see at a glance that it is the
+/// same.
 fn value_of(
     resource: &Resource,
     cached: Option<Cached>,

@@ -122,7 +122,8 @@ fn error_table_of_a88() {
         is_listener: bool,
         kind: ErrorKind,
         cache_state: &'a str,
-        /// Whether the resource is dropped: by default, when deletions are ignored, and on data errors.
+        /// Whether the resource is dropped: by default, when deletions are ignored, and on data
+        /// errors.
         drops: [bool; 3],
     }
     let rows: [Row<'_>; 8] = [

@@ -38,7 +38,8 @@ impl Tokens {
         match server.credentials {
             ChannelCredentials::Insecure => {
                 if !server.token_files.is_empty() {
-                    tracing::warn!(control_plane = ?server.uri, "call_creds are not sent over insecure channel_creds");
+                    tracing::warn!(control_plane = ?server.uri,
+                        "call_creds are not sent over insecure channel_creds");
                 }
                 Self(Vec::new())
             }

@@ -19,7 +19,7 @@ use tokio::time::{Instant, timeout_at};
 use tokio_rustls::TlsConnector;
 
 use super::AdsClientBuilder;
-use super::dial::{self, Io, Proxies, Route};
+use super::dial::{self, Endpoint, Io, Proxies};
 use super::stream::Channel;
 use super::token::Tokens;
 use crate::bootstrap::{ChannelCredentials, ServerConfig, Target};
@@ -38,18 +38,18 @@ const SETTINGS_FRAME: u8 = 4;
 
 /// When to send a PING on a quiet connection, and how long to wait for its answer.
 #[derive(Clone, Copy)]
-pub(super) struct Keepalive {
+pub(super) struct PingSchedule {
     pub(super) interval: Duration,
     pub(super) timeout: Duration,
 }
 
-pub(super) struct Transport {
+pub(super) struct Connector {
     target: Target,
     proxies: Proxies,
     /// `None` for plaintext.
     tls: Option<Tls>,
     tokens: Tokens,
-    keepalive: Keepalive,
+    keepalive: PingSchedule,
 }
 
 struct Tls {
@@ -62,11 +62,11 @@ struct Tls {
 struct Attempt {
     tls: Option<Arc<ClientConfig>>,
     authorization: Vec<HeaderValue>,
-    keepalive: Keepalive,
+    keepalive: PingSchedule,
     deadline: Instant,
 }
 
-impl Transport {
+impl Connector {
     pub(super) fn new(
         server: &ServerConfig,
         validator: &Validator,
@@ -111,29 +111,29 @@ impl Transport {
             }
             None => None,
         };
-        let resolving = dial::routes(&self.target, &self.proxies);
-        let mut routes = step("connecting", deadline, resolving).await?;
-        let first = skipped.checked_rem(routes.len()).unwrap_or(0);
-        routes.rotate_left(first);
+        let resolving = dial::endpoints(&self.target, &self.proxies);
+        let mut endpoints = step("connecting", deadline, resolving).await?;
+        let first = skipped.checked_rem(endpoints.len()).unwrap_or(0);
+        endpoints.rotate_left(first);
         let attempt = Attempt {
             tls,
             authorization,
             keepalive: self.keepalive,
             deadline,
         };
-        attempt.race(routes).await
+        attempt.race(endpoints).await
     }
 }
 
 impl Attempt {
     /// Whole handshakes race, so an address that accepts and then fails or stalls hides no other.
-    async fn race(self, routes: Vec<Route>) -> Result<Channel, String> {
-        let mut waiting = routes.into_iter().peekable();
+    async fn race(self, endpoints: Vec<Endpoint>) -> Result<Channel, String> {
+        let mut waiting = endpoints.into_iter().peekable();
         let mut running = JoinSet::new();
         let mut failures = Vec::new();
         loop {
-            if let Some(route) = waiting.next() {
-                running.spawn(self.clone().open(route));
+            if let Some(endpoint) = waiting.next() {
+                running.spawn(self.clone().open(endpoint));
             }
             let finished = tokio::select! {
                 finished = running.join_next() => finished,
@@ -152,17 +152,22 @@ impl Attempt {
         Err(failures.join("; "))
     }
 
-    async fn open(self, route: Route) -> Result<Channel, String> {
+    async fn open(self, endpoint: Endpoint) -> Result<Channel, String> {
         let deadline = self.deadline;
-        let mut io = step(route.stage(), deadline, route.connect()).await?;
+        let mut io = step(endpoint.stage(), deadline, endpoint.connect()).await?;
         if let Some(config) = &self.tls {
-            let handshake = secure(io, route.server_name(), config.clone());
+            let handshake = secure(io, endpoint.server_name(), config.clone());
             io = step("TLS handshake", deadline, handshake).await?;
         }
-        step("HTTP/2 handshake", deadline, self.speak_http2(io, &route)).await
+        step(
+            "HTTP/2 handshake",
+            deadline,
+            self.speak_http2(io, &endpoint),
+        )
+        .await
     }
 
-    async fn speak_http2(self, io: Box<dyn Io>, route: &Route) -> Result<Channel, BoxError> {
+    async fn speak_http2(self, io: Box<dyn Io>, endpoint: &Endpoint) -> Result<Channel, BoxError> {
         let (outcome, heard) = oneshot::channel();
         let io = Greeting {
             io,
@@ -190,7 +195,7 @@ impl Attempt {
         };
         let origin = Uri::builder()
             .scheme(scheme)
-            .authority(route.authority())
+            .authority(endpoint.authority())
             .path_and_query("/")
             .build()?;
         Ok(Channel {
@@ -224,7 +229,8 @@ async fn step<T, E: Into<BoxError>>(
     }
 }
 
-/// Reports whether the server begins with a whole SETTINGS frame. hyper's handshake does not wait for it.
+/// Reports whether the server begins with a whole SETTINGS frame. hyper's handshake does not wait
+/// for it.
 struct Greeting {
     io: Box<dyn Io>,
     header: Vec<u8>,

@@ -41,6 +41,8 @@ const CSDS_ENTRY_FIELDS: &[&str] = &[
     "isstaticresource",
 ];
 
+const STATIC_FIELDS: &[&str] = &["listeners", "clusters", "secrets"];
+
 const NOT_IN_CSDS: &str = "a CSDS dump has no such field";
 
 /// The packages of the messages that hold resources, and are none themselves.
@@ -80,8 +82,9 @@ struct Finder<'a> {
     found: Found,
     /// Two clients of one process may hold the same resource, which must not count twice.
     seen_in_dumps: HashSet<&'a Value>,
-    /// How many resources were met, of any type, whether or not they were kept.
-    met: usize,
+    is_in_csds: bool,
+    /// How many resources, and things that are known to hold them, have been met.
+    recognised: usize,
 }
 
 pub(super) fn in_documents(documents: &[Value]) -> Result<Found, String> {
@@ -93,14 +96,20 @@ pub(super) fn in_documents(documents: &[Value]) -> Result<Found, String> {
         };
         finder.item(document, "", None).map_err(locate)?;
     }
-    if finder.found.resources.is_empty() && finder.found.nacks.is_empty() {
-        return Err("it holds no resource".into());
+    if !finder.found.resources.is_empty() {
+        return Ok(finder.found);
     }
-    Ok(finder.found)
+    match finder.found.nacks.first() {
+        None => Err("it holds no resource".into()),
+        Some(RecordedNack { name, details, .. }) => Err(format!(
+            "it holds no resource, but records a NACK of {name:?}: {details}"
+        )),
+    }
 }
 
 impl<'a> Finder<'a> {
-    /// Reads a place that must hold resources. `implied` is their type, if what surrounds them gives it.
+    /// Reads a place that must hold resources. `implied` is their type, if what surrounds them
+    /// gives it.
     fn item(&mut self, value: &'a Value, path: &str, implied: Option<&str>) -> Result<(), String> {
         if let Value::Array(items) = value {
             return each(items, path, |item, path| self.item(item, path, implied));
@@ -108,6 +117,17 @@ impl<'a> Finder<'a> {
         let object = from_json::object(value, path)?;
         if let Some(resources) = object.get("resources") {
             let complaint = "unknown field beside resources";
+            if object
+                .keys()
+                .filter(|key| plain(key) == "resources")
+                .count()
+                > 1
+            {
+                return Err(format!(
+                    "{}: it is given in two spellings",
+                    join(path, "resources")
+                ));
+            }
             check_fields(object, path, WRAPPER_FIELDS, complaint)?;
             let implied = member(object, "typeurl").and_then(Value::as_str);
             return self.item(resources, &join(path, "resources"), implied);
@@ -125,19 +145,35 @@ impl<'a> Finder<'a> {
             return self.csds_client(value, path);
         }
 
-        let met_before = self.met;
+        if let Some(listeners) = object.get("listeners") {
+            self.item(
+                listeners,
+                &join(path, "listeners"),
+                Some(Resource::LISTENER),
+            )?;
+            return self.search_members(object, path, &["listeners"]);
+        }
+        if let Some(wrapped) = object
+            .get("resource")
+            .filter(|_| written_type(object).is_none())
+        {
+            return self.item(wrapped, &join(path, "resource"), implied);
+        }
+        if let Some(type_url) = implied.filter(|_| !object.is_empty()) {
+            return self.take(object, path, type_url);
+        }
+
+        // If nothing in it is recognised, it may be a resource that would vanish without a word.
+        let recognised_before = self.recognised;
         self.search(value, path)?;
-        if self.met > met_before {
-            return Ok(());
+        if self.recognised == recognised_before {
+            return Err(type_unknown(object, path));
         }
-        // It wraps no resource, so it has to be one itself.
-        match implied {
-            Some(type_url) if !object.is_empty() => self.take(object, path, type_url),
-            _ => Err(type_unknown(object, path)),
-        }
+        Ok(())
     }
 
-    /// Looks through anything else: a static configuration, an admin dump, an entry that wraps a resource.
+    /// Looks through anything else: a static configuration, an admin dump, an entry that wraps a
+    /// resource.
     fn search(&mut self, value: &'a Value, path: &str) -> Result<(), String> {
         let object = match value {
             Value::Array(items) => return each(items, path, |item, path| self.search(item, path)),
@@ -145,24 +181,39 @@ impl<'a> Finder<'a> {
             _ => return Ok(()),
         };
         match written_type(object).or_else(|| type_by_shape(object)) {
-            Some(type_url) if is_wanted(type_url) => return self.take(object, path, type_url),
-            Some(type_url) if !is_container(type_url) => {
-                self.met += 1;
-                return Ok(());
+            Some(type_url) if is_wanted(type_url) => {
+                let is_repeat = self.is_in_csds && !self.seen_in_dumps.insert(value);
+                if is_repeat {
+                    Ok(())
+                } else {
+                    self.take(object, path, type_url)
+                }
             }
-            _ => {}
+            Some(type_url) if is_container(type_url) => {
+                self.recognised += 1;
+                self.search_members(object, path, &REPEATED_IN_A_DUMP)
+            }
+            Some(_) => Ok(()),
+            None => self.search_members(object, path, &[]),
         }
+    }
+
+    fn search_members(
+        &mut self,
+        object: &'a Map<String, Value>,
+        path: &str,
+        skipped: &[&str],
+    ) -> Result<(), String> {
         self.note_nack(object);
-        let is_dump = written_type(object).is_some_and(is_container);
-        let is_active = member(object, "activestate").is_some();
+        let is_active = has_content(object, "activestate");
         for (key, inner) in object {
             let path = join(path, key);
             match plain(key).as_str() {
+                key if skipped.contains(&key) => {}
                 "staticresources" => self.static_listeners(inner, &path)?,
                 // Versions that are not in force.
                 "errorstate" | "drainingstate" => {}
                 "warmingstate" if is_active => {}
-                key if is_dump && REPEATED_IN_A_DUMP.contains(&key) => {}
                 _ => self.search(inner, &path)?,
             }
         }
@@ -170,15 +221,26 @@ impl<'a> Finder<'a> {
     }
 
     fn static_listeners(&mut self, resources: &Value, path: &str) -> Result<(), String> {
-        let Some(Value::Array(listeners)) = resources.get("listeners") else {
-            return Ok(());
-        };
-        each(listeners, &join(path, "listeners"), |listener, path| {
-            let mut listener = from_json::object(listener, path)?.clone();
-            // Envoy makes up a name for a static Listener that has none.
-            listener.entry("name").or_insert_with(|| path.into());
-            self.take(&listener, path, Resource::LISTENER)
-        })
+        self.recognised += 1;
+        for Located { object, path } in objects(resources, path)? {
+            check_fields(
+                object,
+                &path,
+                STATIC_FIELDS,
+                "static_resources has no such field",
+            )?;
+            let listeners = member(object, "listeners").unwrap_or(&Value::Null);
+            for Located { object, path } in objects(listeners, &join(&path, "listeners"))? {
+                // Envoy too makes up a name for a static Listener that has none.
+                let address = object.get("address").unwrap_or(&Value::Null);
+                let mut listener = object.clone();
+                listener
+                    .entry("name")
+                    .or_insert_with(|| made_up_name(&path, address).into());
+                self.take(&listener, &path, Resource::LISTENER)?;
+            }
+        }
+        Ok(())
     }
 
     fn csds_client(&mut self, value: &'a Value, path: &str) -> Result<(), String> {
@@ -192,8 +254,10 @@ impl<'a> Finder<'a> {
                 match plain(key).as_str() {
                     "genericxdsconfigs" => self.csds_entries(inner, &join(&path, key))?,
                     // The older layout, by type. A dump that has both says the same in each.
-                    "xdsconfig" if member(client, "genericxdsconfigs").is_none() => {
-                        self.search(inner, &join(&path, key))?
+                    "xdsconfig" if !has_content(client, "genericxdsconfigs") => {
+                        self.is_in_csds = true;
+                        self.search(inner, &join(&path, key))?;
+                        self.is_in_csds = false;
                     }
                     _ => {}
                 }
@@ -240,7 +304,7 @@ impl<'a> Finder<'a> {
             details: text(state, "details"),
         };
         if !nack.details.is_empty() {
-            self.met += 1;
+            self.recognised += 1;
             self.found.nacks.push(nack);
         }
     }
@@ -260,8 +324,32 @@ impl<'a> Finder<'a> {
         let empty = Resource::new(type_url, name.unwrap_or_default(), Vec::new());
         let resource = Resource::from_any(any.type_url, any.value).unwrap_or(empty);
         self.found.resources.push(resource);
-        self.met += 1;
+        self.recognised += 1;
         Ok(())
+    }
+}
+
+/// Its place, and its port so that the Listeners of two files differ.
+fn made_up_name(path: &str, address: &Value) -> String {
+    let socket = address
+        .as_object()
+        .and_then(|address| member(address, "socketaddress"));
+    let port = socket
+        .and_then(Value::as_object)
+        .and_then(|socket| member(socket, "portvalue"));
+    match port {
+        Some(port) => format!("{path}:{port}"),
+        None => path.to_owned(),
+    }
+}
+
+/// A printer may write an unset field as null or as an empty value.
+fn has_content(object: &Map<String, Value>, name: &str) -> bool {
+    match member(object, name) {
+        None | Some(Value::Null) => false,
+        Some(Value::Array(items)) => !items.is_empty(),
+        Some(Value::Object(members)) => !members.is_empty(),
+        Some(_) => true,
     }
 }
 
@@ -291,7 +379,8 @@ fn is_container(type_url: &str) -> bool {
 fn type_unknown(object: &Map<String, Value>, path: &str) -> String {
     let fields: Vec<_> = object.keys().take(5).collect();
     format!(
-        "{}: it is missing, and the fields {fields:?} neither show a Listener or a RouteConfiguration nor hold one; \
+        "{}: it is missing, and the fields {fields:?} neither show a Listener or a \
+         RouteConfiguration nor hold one; \
          write the type as in {}",
         join(path, "@type"),
         Resource::LISTENER

@@ -26,7 +26,8 @@ use crate::watch::{Watch, WatchSender, WatchState};
 
 /// A change is read once the files have stood still for this long, which outlasts an ordinary save.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
-/// Files that failed are read again after this many times what the attempt took, so at 2% of a core.
+/// Files that failed are read again after this many times what the attempt took, so at 2% of a
+/// core.
 const RETRY_SPACING: u32 = 50;
 
 /// An [`XdsClient`] that serves the resources in some files, and reloads them when they change.
@@ -183,7 +184,8 @@ impl FileSet {
         drop(state);
         match problem {
             Some(error) => {
-                tracing::warn!(%error, "the resource files are unusable; the last good ones stay in use")
+                tracing::warn!(%error,
+                    "the resource files are unusable; the last good ones stay in use")
             }
             None => tracing::info!(version, "reloaded the resource files"),
         }

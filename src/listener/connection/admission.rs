@@ -96,7 +96,10 @@ impl Admission {
         }
         let (unmatched, handshake) = match self.make_room(&stream, remote) {
             Ok(room) => room,
-            Err(refusal) => return refusal.report(report, remote, None),
+            Err(refusal) => {
+                refusal.report(report, remote, None);
+                return None;
+            }
         };
         let choice = unmatched.choose_chain(&Inspected::NotAsked)?;
         Some(Admitted::new(stream, choice, handshake))
@@ -170,16 +173,16 @@ impl Unmatched {
             };
             let chain = match config.listener.pick(&addresses, inspected.hello()) {
                 Ok(chain) => chain,
-                Err(miss) => return Refusal::NoChain(miss).report(report, addresses.remote, None),
+                Err(miss) => {
+                    Refusal::NoChain(miss).report(report, addresses.remote, None);
+                    return None;
+                }
             };
             let transport = match self.terms.transport(chain) {
                 Ok(transport) => transport,
                 Err(why) => {
-                    return Refusal::Unenforceable(why).report(
-                        report,
-                        addresses.remote,
-                        Some(chain),
-                    );
+                    Refusal::Unenforceable(why).report(report, addresses.remote, Some(chain));
+                    return None;
                 }
             };
 
@@ -215,13 +218,8 @@ impl Unmatched {
 }
 
 impl Refusal {
-    /// Counts and logs it. Always `None`, for the caller to return.
-    fn report<T>(
-        self,
-        report: &Report,
-        remote: SocketAddr,
-        chain: Option<&FilterChain>,
-    ) -> Option<T> {
+    /// Counts and logs it.
+    fn report(self, report: &Report, remote: SocketAddr, chain: Option<&FilterChain>) {
         let label = match self {
             Self::NoChain(_) => "no_filter_chain",
             Self::Unenforceable(_) => "unenforceable",
@@ -230,6 +228,5 @@ impl Refusal {
             Self::Socket(_) => "socket_error",
         };
         report.refused(remote, chain.map(|chain| &chain.name), label, &self);
-        None
     }
 }

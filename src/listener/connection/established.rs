@@ -16,7 +16,8 @@ use super::places::Place;
 use super::read_ahead::Socket;
 use crate::listener::open::{Drain, Phase, Tracked};
 
-/// A connection that has been matched to a filter chain. Reads and writes go through TLS if it has any.
+/// A connection that has been matched to a filter chain. Reads and writes go through TLS if it has
+/// any.
 ///
 /// Its I/O fails at the drain deadline. It also fails **at once** when an update means that the
 /// connection would now be refused, or changes its TLS settings, unless the owner has called
@@ -24,7 +25,8 @@ use crate::listener::open::{Drain, Phase, Tracked};
 pub struct Connection {
     io: Io,
     info: ConnectionInfo,
-    /// Whether its I/O fails at the drain deadline. An owner that closes it then has last words to send.
+    /// Whether its I/O fails at the drain deadline. An owner that closes it then has last words to
+    /// send.
     is_cut_at_deadline: bool,
     // After `io`, so that the descriptor is closed before its place is free.
     registration: Registration,

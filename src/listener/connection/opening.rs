@@ -1,4 +1,5 @@
-//! From an admitted socket to a [`Connection`]: inspection and the TLS handshake, under one deadline.
+//! From an admitted socket to a [`Connection`]: inspection and the TLS handshake, under one
+//! deadline.
 
 use std::io;
 
@@ -57,8 +58,8 @@ impl Admitted {
         !matches!(self.choice, Choice::Made(_, Transport::Plaintext))
     }
 
-    /// `None` if the connection was closed, which has been counted and logged.
-    /// The owner may keep the handshake open for the first bytes of its own protocol.
+    /// `None` if the connection was closed. A failure has been counted and logged; a shutdown is
+    /// none. The owner may keep the handshake open for the first bytes of its own protocol.
     pub(crate) async fn establish(self) -> Option<(Connection, Handshake)> {
         let Self {
             mut socket,

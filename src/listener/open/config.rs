@@ -42,7 +42,8 @@ impl ActiveConfig {
         }
     }
 
-    /// Whether they differ in versions at most. Clients keep the old value of an unchanged resource.
+    /// Whether they differ in versions at most. Clients keep the old value of an unchanged
+    /// resource.
     pub(in crate::listener) fn is_same(&self, other: &Self) -> bool {
         let Self { listener, routes } = self;
         let mut pairs = routes.values().zip(other.routes.values());

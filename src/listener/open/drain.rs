@@ -130,7 +130,8 @@ impl Drain {
             (begin + REFUSE_AFTER, Phase::Refusing),
             (close, Phase::Closed),
         ];
-        // What is due now takes effect before the update is reported as active, not when the timer runs.
+        // What is due now takes effect before the update is reported as active, not when the timer
+        // runs.
         for (due, phase) in steps {
             if due <= now {
                 self.advance(phase);

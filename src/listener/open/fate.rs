@@ -16,7 +16,8 @@ pub(in crate::listener) struct UpdateRules {
 pub(super) enum Difference {
     /// None, or only in the routes sent by RDS.
     AtMostRoutes,
-    /// The same, but something else in the Listener has changed. This counts only under `drain_all`.
+    /// The same, but something else in the Listener has changed. This counts only under
+    /// `drain_all`.
     Elsewhere,
     /// In its inline routes, its filters or the name of its routes.
     Policy,
@@ -30,7 +31,7 @@ pub(super) enum Difference {
 
 /// Whether the peer is told to go elsewhere when its connection drains.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Goodbye {
+pub(super) enum GoodbyeState {
     /// The owner has no way to say it.
     Impossible,
     NotYetSaid,
@@ -54,19 +55,19 @@ pub(super) enum Fate {
 }
 
 impl UpdateRules {
-    pub(super) fn fate(&self, difference: Difference, goodbye: Goodbye) -> Fate {
+    pub(super) fn fate(&self, difference: Difference, goodbye: GoodbyeState) -> Fate {
         let must_drain = match difference {
             Difference::AtMostRoutes => false,
             Difference::Elsewhere => self.drain_all && !self.policy_in_place,
             Difference::Policy => !self.policy_in_place,
             Difference::OtherChain | Difference::ChainRemoved => true,
             // With nobody to say goodbye, the peer would go on using what is now forbidden.
-            Difference::Unservable if goodbye == Goodbye::Impossible => return Fate::Cut,
+            Difference::Unservable if goodbye == GoodbyeState::Impossible => return Fate::Cut,
             Difference::Unservable => return Fate::Drain,
         };
         // A connection that has had its goodbye keeps the last policy that it saw. In place, its
         // running RPCs are judged again instead.
-        let follows_policy = goodbye != Goodbye::Said || self.policy_in_place;
+        let follows_policy = goodbye != GoodbyeState::Said || self.policy_in_place;
         if !must_drain {
             return if follows_policy {
                 Fate::Adopt
@@ -80,8 +81,8 @@ impl UpdateRules {
             return Fate::AdoptAndDrainWithin(window);
         }
         match goodbye {
-            Goodbye::Impossible => Fate::AdoptAndDrain,
-            Goodbye::NotYetSaid | Goodbye::Said => Fate::Drain,
+            GoodbyeState::Impossible => Fate::AdoptAndDrain,
+            GoodbyeState::NotYetSaid | GoodbyeState::Said => Fate::Drain,
         }
     }
 }
@@ -128,7 +129,7 @@ mod tests {
                     Adopt
                 };
                 assert_eq!(
-                    rules.fate(difference, Goodbye::NotYetSaid),
+                    rules.fate(difference, GoodbyeState::NotYetSaid),
                     expected,
                     "{change}: {rules:?}"
                 );
@@ -146,9 +147,9 @@ mod tests {
             drain_all: true,
             ..IN_PLACE
         };
-        assert_eq!(all.fate(Elsewhere, Goodbye::NotYetSaid), Drain);
-        assert_eq!(all.fate(AtMostRoutes, Goodbye::NotYetSaid), Adopt);
-        assert_eq!(both.fate(Elsewhere, Goodbye::NotYetSaid), Adopt);
+        assert_eq!(all.fate(Elsewhere, GoodbyeState::NotYetSaid), Drain);
+        assert_eq!(all.fate(AtMostRoutes, GoodbyeState::NotYetSaid), Adopt);
+        assert_eq!(both.fate(Elsewhere, GoodbyeState::NotYetSaid), Adopt);
     }
 
     #[test]
@@ -159,29 +160,32 @@ mod tests {
         };
         for difference in [Policy, OtherChain] {
             assert_eq!(
-                spread.fate(difference, Goodbye::NotYetSaid),
+                spread.fate(difference, GoodbyeState::NotYetSaid),
                 AdoptAndDrainWithin(5 * MINUTE)
             );
-            assert_eq!(spread.fate(difference, Goodbye::Said), Drain);
+            assert_eq!(spread.fate(difference, GoodbyeState::Said), Drain);
         }
         for difference in [ChainRemoved, Unservable] {
-            assert_eq!(spread.fate(difference, Goodbye::NotYetSaid), Drain);
+            assert_eq!(spread.fate(difference, GoodbyeState::NotYetSaid), Drain);
         }
     }
 
     #[test]
     fn peer_that_cannot_be_told_never_keeps_the_old_policy() {
-        assert_eq!(DEFAULT.fate(Policy, Goodbye::Impossible), AdoptAndDrain);
         assert_eq!(
-            DEFAULT.fate(ChainRemoved, Goodbye::Impossible),
+            DEFAULT.fate(Policy, GoodbyeState::Impossible),
             AdoptAndDrain
         );
-        assert_eq!(DEFAULT.fate(Unservable, Goodbye::Impossible), Cut);
+        assert_eq!(
+            DEFAULT.fate(ChainRemoved, GoodbyeState::Impossible),
+            AdoptAndDrain
+        );
+        assert_eq!(DEFAULT.fate(Unservable, GoodbyeState::Impossible), Cut);
     }
 
     #[test]
     fn peer_that_has_been_told_keeps_its_policy_unless_that_changes_in_place() {
-        assert_eq!(DEFAULT.fate(AtMostRoutes, Goodbye::Said), Keep);
-        assert_eq!(IN_PLACE.fate(Policy, Goodbye::Said), Adopt);
+        assert_eq!(DEFAULT.fate(AtMostRoutes, GoodbyeState::Said), Keep);
+        assert_eq!(IN_PLACE.fate(Policy, GoodbyeState::Said), Adopt);
     }
 }

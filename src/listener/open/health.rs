@@ -1,7 +1,7 @@
 //! Whether any call could succeed with the configuration in force.
 
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use foldhash::HashSet;
 use tokio::sync::watch;
@@ -11,14 +11,19 @@ use tokio::time::Instant;
 use super::{ActiveConfig, Enforces, Terms};
 use crate::error::{Error, ErrorKind};
 use crate::resource::FilterChain;
-use crate::tls::Transport;
+use crate::tls::{ChainTls, Transport};
 use crate::util::retry;
+
+/// An expiry is in wall-clock time, which can jump while a timer runs.
+const LONGEST_SLEEP: Duration = Duration::from_secs(300);
 
 /// Judges a configuration, and knows when that judgement may be out of date.
 pub(in crate::listener) struct Health {
     owner: watch::Receiver<Option<Arc<Terms>>>,
     /// Each task ends when the certificates of one chain change or expire.
     certificates: JoinSet<()>,
+    /// The addresses of the TLS settings that have such a task.
+    followed: HashSet<usize>,
 }
 
 impl Health {
@@ -26,12 +31,14 @@ impl Health {
         Self {
             owner,
             certificates: JoinSet::new(),
+            followed: HashSet::default(),
         }
     }
 
     /// Why no call can succeed. One chain that works is enough.
     pub(in crate::listener) fn obstacle(&mut self, config: &ActiveConfig) -> Option<Error> {
         self.certificates = JoinSet::new();
+        self.followed.clear();
         let Some(terms) = self.owner.borrow_and_update().clone() else {
             return Some(Error::new(
                 ErrorKind::Usage,
@@ -57,7 +64,8 @@ impl Health {
         first_obstacle
     }
 
-    /// Waits until [`obstacle`](Self::obstacle) might give another answer for the same configuration.
+    /// Waits until [`obstacle`](Self::obstacle) might give another answer for the same
+    /// configuration.
     pub(in crate::listener) async fn changed(&mut self) {
         tokio::select! {
             Ok(()) = self.owner.changed() => {}
@@ -83,15 +91,21 @@ impl Health {
         };
 
         // Subscribed to before the check, so that no change falls between the two.
-        let changed = tls.changed();
         let now = SystemTime::now();
+        if self.followed.insert(Arc::as_ptr(&tls).addr()) {
+            self.follow(&tls, now);
+        }
+        tls.check_usable(now)
+    }
+
+    fn follow(&mut self, tls: &ChainTls, now: SystemTime) {
+        let changed = tls.changed();
         let time_left = tls
             .expiry()
             .and_then(|expiry| expiry.duration_since(now).ok());
-        let expires = time_left.map(|left| retry::after(Instant::now(), left));
+        let look_again = time_left.map(|left| Instant::now() + left.min(LONGEST_SLEEP));
         self.certificates.spawn(async move {
-            tokio::select! { () = changed => {}, () = retry::until(expires) => {} }
+            tokio::select! { () = changed => {}, () = retry::until(look_again) => {} }
         });
-        tls.check_usable(now)
     }
 }

@@ -28,10 +28,12 @@ use self::update::Update;
 use crate::error::Error;
 use crate::listener::report::{ListenerStats, Report};
 
-/// The table of connections never shrinks below this, so that a quiet server does not keep resizing it.
+/// The table of connections never shrinks below this, so that a quiet server does not keep resizing
+/// it.
 const MIN_CAPACITY: usize = 64;
 
-/// A listener's connections. Each is either matched by a new configuration, or examined by [`activate`](Self::activate).
+/// A listener's connections. Each is either matched by a new configuration, or examined by
+/// [`activate`](Self::activate).
 pub(super) struct OpenConnections {
     pub(super) report: Arc<Report>,
     rules: UpdateRules,

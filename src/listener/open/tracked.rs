@@ -10,7 +10,7 @@ use arc_swap::{ArcSwap, Guard};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
-use super::fate::Goodbye;
+use super::fate::GoodbyeState;
 use super::{ActiveConfig, Drain, OpenConnections, Phase, Terms};
 use crate::listener::report::Report;
 use crate::peer::{Addresses, Hello};
@@ -29,7 +29,8 @@ pub(crate) struct Tracked {
     drain: Arc<Drain>,
     /// Whether its owner tells the peer of a drain. A plain tonic server cannot.
     says_goodbye: AtomicBool,
-    /// The one slot for the owner's own state. The lock also orders its filling against a change of policy.
+    /// The one slot for the owner's own state. The lock also orders its filling against a change of
+    /// policy.
     follower: Mutex<Option<Arc<dyn PolicyFollower>>>,
 }
 
@@ -114,7 +115,8 @@ impl Tracked {
         }
     }
 
-    /// A peer that hears no goodbye may go on, under the newest policy, until the connection is closed.
+    /// A peer that hears no goodbye may go on, under the newest policy, until the connection is
+    /// closed.
     #[inline]
     pub(crate) fn refuses_new_work(&self) -> bool {
         match self.drain.phase() {
@@ -178,13 +180,13 @@ impl Tracked {
         self.drain.finish();
     }
 
-    pub(super) fn goodbye(&self) -> Goodbye {
+    pub(super) fn goodbye(&self) -> GoodbyeState {
         if !self.says_goodbye.load(Ordering::SeqCst) {
-            Goodbye::Impossible
+            GoodbyeState::Impossible
         } else if self.drain.phase() == Phase::Open {
-            Goodbye::NotYetSaid
+            GoodbyeState::NotYetSaid
         } else {
-            Goodbye::Said
+            GoodbyeState::Said
         }
     }
 

@@ -126,8 +126,8 @@ impl Report {
             tracing::debug!(%address, %remote, chain, "the peer left during the handshake");
             return;
         }
-        let error = text::one_line(&error.to_string());
+        let text = || text::one_line(&error.to_string());
         let log = self.throttle(Topic::Handshake);
-        throttled!(log, warn, %address, %remote, chain, %error, "a handshake failed");
+        throttled!(log, warn, %address, %remote, chain, error = %text(), "a handshake failed");
     }
 }

@@ -88,7 +88,8 @@ impl Publisher {
         self.change(|status| status.is_shutting_down = true);
     }
 
-    /// Only a failure is worth a callback or a log: the application knows of a shutdown that it asked for.
+    /// Only a failure is worth a callback or a log: the application knows of a shutdown that it
+    /// asked for.
     pub(in crate::listener) fn close(&self, failure: Option<Error>) {
         // One step, or a late `serving` could come between the failure and the close.
         let close = |status: &mut Status, cause| {
@@ -130,7 +131,8 @@ impl Publisher {
             .filter(|_| after.ambient_error() != before.ambient_error())
         {
             let address = after.address();
-            throttled!(self.staleness_log, warn, %address, %error, "the configuration in force may be stale");
+            throttled!(self.staleness_log, warn, %address, %error,
+                "the configuration in force may be stale");
         }
     }
 
@@ -161,7 +163,8 @@ impl Publisher {
         match status.cause() {
             Some(cause) => throttled!(self.mode_log, warn, %address, %cause, "not serving"),
             None => {
-                throttled!(self.mode_log, info, %address, version = ?status.version().unwrap_or_default(), "serving")
+                throttled!(self.mode_log, info, %address, version = ?status.version().unwrap_or_default(),
+                    "serving")
             }
         }
     }

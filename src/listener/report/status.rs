@@ -74,7 +74,8 @@ impl Status {
             .filter(|_| self.mode == Mode::NotServing)
     }
 
-    /// While serving, why the Listener or its routes may be stale: a rejected update or an outage, for example.
+    /// While serving, why the Listener or its routes may be stale: a rejected update or an outage,
+    /// for example.
     pub fn ambient_error(&self) -> Option<&Error> {
         self.error.as_ref().filter(|_| self.mode == Mode::Serving)
     }

@@ -100,7 +100,8 @@ impl<'a> Decoder<'a> {
                 let first_name = &chains[first].name;
                 let second_name = &chains[second].name;
                 invalid(format_args!(
-                    "chain {second_name:?} duplicates a combination of values that filter_chains[{first}] {first_name:?} matches"
+                    "chain {second_name:?} duplicates a combination of values that \
+                     filter_chains[{first}] {first_name:?} matches"
                 ))
                 .at(format_args!("filter_chains[{second}].filter_chain_match"))
             }
@@ -136,7 +137,8 @@ impl<'a> Decoder<'a> {
         };
         if !self.settings.options.tls_inspector {
             return invalid(
-                "gRFC A36 allows no listener filter; ValidatorBuilder::tls_inspector accepts this one",
+                "gRFC A36 allows no listener filter; ValidatorBuilder::tls_inspector accepts this \
+                 one",
             );
         }
         let inspector: pb::tls_inspector::TlsInspector =

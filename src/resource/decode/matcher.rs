@@ -64,7 +64,8 @@ impl Decoder<'_> {
             Some(Specifier::PresentMatch(present)) => ValueMatcher::Present(present),
             None => {
                 return invalid(
-                    "it says nothing about the header's value or presence; set string_match, range_match or present_match",
+                    "it says nothing about the header's value or presence; set string_match, \
+                     range_match or present_match",
                 );
             }
         };

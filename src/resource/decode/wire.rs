@@ -37,7 +37,8 @@ impl Elements<'_> {
         self.count == 0
     }
 
-    /// A field that is not a list, if it is set. Protobuf merges its occurrences, each a whole message.
+    /// A field that is not a list, if it is set. Protobuf merges its occurrences, each a whole
+    /// message.
     pub(super) fn merged(self) -> Result<Option<Vec<u8>>> {
         let mut merged: Option<Vec<u8>> = None;
         for bytes in self {

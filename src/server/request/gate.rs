@@ -29,9 +29,8 @@ pub(in crate::server) fn admit(
         seed: fastrand::u64(..),
     };
     // Before the policy is loaded, so that no change can fall between the two.
-    let running = tracked
-        .revocation_grace()
-        .map(|_| RunningRpc::register(connection, &head));
+    let can_be_revoked = tracked.revocation_grace().is_some();
+    let running = can_be_revoked.then(|| RunningRpc::register(connection, &head));
     let policy = tracked.policy();
     let caller = connection.caller();
     let decision = match head.settle(&policy.settings.head, caller) {

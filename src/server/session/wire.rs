@@ -21,6 +21,10 @@ const FRAME_HEADER_BYTES: usize = 9;
 
 /// Past this, writes go to the socket, so that a peer that does not read holds them back.
 const MAX_HELD_BYTES: usize = 1024;
+/// The size of tonic's message buffers, which then reuse this block once it is freed. Otherwise
+/// glibc puts them where the next connection's write buffer will lie, and dirties a page in its
+/// middle: about 2 KiB more for each idle connection in `benches/peers`.
+const HELD_CAPACITY: usize = 8 << 10;
 
 /// Any client's receive buffer takes this much without being read.
 const SURELY_DELIVERED_BYTES: u64 = 32 << 10;
@@ -34,7 +38,8 @@ const MAX_CLOSING_TIME: Duration = Duration::from_secs(300);
 /// A client that sends more than this to a closing socket is not reading it.
 const MAX_CLOSING_BYTES: usize = 4 << 20;
 
-/// h2 decodes all that it can read before it hands over one request, and headers may grow sixty-fold.
+/// h2 decodes all that it can read before it hands over one request, and headers may grow
+/// sixty-fold.
 const MAX_BYTES_PER_TURN: u64 = 256 << 10;
 
 pub(super) struct Wire {
@@ -113,7 +118,7 @@ impl Wire {
                 handshake,
                 timer: None,
             })),
-            held: Some(Vec::with_capacity(MAX_HELD_BYTES / 4)),
+            held: Some(Vec::with_capacity(HELD_CAPACITY)),
             recently_written: 0,
             last_write: Instant::now(),
             client_has_closed: false,
@@ -176,8 +181,9 @@ impl Wire {
         Pin::new(&mut self.connection).poll_flush(cx)
     }
 
-    /// Waits for the client to close its end. Were ours closed first, the next frame from the client
-    /// would bring a TCP reset, and that discards the responses which have not reached it yet.
+    /// Waits for the client to close its end. Were ours closed first, the next frame from the
+    /// client would bring a TCP reset, and that discards the responses which have not reached it
+    /// yet.
     fn poll_client_close(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         let patience = if self.recently_written <= SURELY_DELIVERED_BYTES {
             BRIEF_PATIENCE

@@ -339,7 +339,8 @@ impl Client {
         stream
     }
 
-    /// Whether it is open and has had no GOAWAY. The first PING may be answered before one that is due.
+    /// Whether it is open and has had no GOAWAY. The first PING may be answered before one that is
+    /// due.
     pub(crate) async fn is_undisturbed(&mut self) -> bool {
         for _ in 0..2 {
             if self.pings.ping(h2::Ping::opaque()).await.is_err() {
@@ -350,7 +351,8 @@ impl Client {
     }
 
     pub(crate) async fn closed(&mut self) {
-        // Bounded, or a later deadline would close it too. The benchmarks share this file, but not `promptly`.
+        // Bounded, or a later deadline would close it too. The benchmarks share this file, but not
+        // `promptly`.
         let closed = tokio::time::timeout(
             std::time::Duration::from_secs(10),
             self.connection.join_next(),

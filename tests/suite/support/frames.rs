@@ -112,7 +112,8 @@ impl Frames {
         }
     }
 
-    /// Waits until the server has read all that was sent, and gives the frames that it sent meanwhile.
+    /// Waits until the server has read all that was sent, and gives the frames that it sent
+    /// meanwhile.
     pub(crate) async fn round_trip(&mut self) -> Vec<Frame> {
         self.send(&frame(PING, 0, 0, &[0; 8])).await;
         let mut frames = Vec::new();

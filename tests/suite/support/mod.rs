@@ -382,7 +382,8 @@ pub(crate) fn example(name: &str) -> PathBuf {
     path
 }
 
-/// A loopback address for another process to bind. Only this test uses the IP, so the port stays free.
+/// A loopback address for another process to bind. Only this test uses the IP, so the port stays
+/// free.
 pub(crate) fn free_address() -> SocketAddr {
     let ip = if cfg!(target_os = "linux") {
         [

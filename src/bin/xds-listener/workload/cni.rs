@@ -45,7 +45,7 @@ struct PortMapping {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, expecting = "struct Outcome")]
+#[serde(default, expecting = "a CNI result")]
 struct PluginResult {
     ip4: Option<OldAddress>,
     ip6: Option<OldAddress>,

@@ -36,7 +36,11 @@ struct Image {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase", expecting = "struct Config")]
+#[serde(
+    default,
+    rename_all = "PascalCase",
+    expecting = "an object with Labels"
+)]
 struct RunConfig {
     #[serde(deserialize_with = "or_empty")]
     labels: Strings,

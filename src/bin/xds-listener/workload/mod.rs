@@ -87,7 +87,8 @@ impl Workload {
         if !is_container_port && let Some(published) = published {
             let bound = published.container;
             doubts.push(format!(
-                "--listen: {port} is the host's port; the server binds {bound}, which names its Listener"
+                "--listen: {port} is the host's port; the server binds {bound}, which names its \
+                 Listener"
             ));
         }
         doubts

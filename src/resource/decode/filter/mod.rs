@@ -1,4 +1,5 @@
-//! HTTP filters, and which kind a `typed_config` is (gRFC A39). Each filter's own rules have a file.
+//! HTTP filters, and which kind a `typed_config` is (gRFC A39). Each filter's own rules have a
+//! file.
 
 mod rbac;
 

@@ -35,14 +35,12 @@ pub(super) fn from_webpki(cause: webpki::Error) -> rustls::Error {
         }
         webpki::Error::UnsupportedCriticalExtension => {
             "a certificate of the peer's has a critical extension that is not supported, such as \
-             a policy; \
-             issue it with that extension not critical"
+             a policy; issue it with that extension not critical"
         }
         webpki::Error::NameConstraintViolation => {
             "a name breaks an authority's constraints, or they are of a kind that is not \
-             supported: on email \
-             addresses, on subjects, or on URIs in an intermediate; list that intermediate among the roots, \
-             or constrain DNS names instead"
+             supported: on email addresses, on subjects, or on URIs in an intermediate; list that \
+             intermediate among the roots, or constrain DNS names instead"
         }
         webpki::Error::EndEntityUsedAsCa => "an intermediate is not a certificate authority",
         webpki::Error::PathLenConstraintViolated => {
@@ -72,8 +70,7 @@ pub(crate) fn explained(failure: io::Error) -> io::Error {
         rustls::Error::InvalidMessage(InvalidMessage::InvalidServerName)
         | rustls::Error::PeerMisbehaved(PeerMisbehaved::ServerNameMustContainOneHostName) => {
             "the client's server name (SNI) is not a DNS name: it has a port, an escape or a last \
-             label that \
-             is a number; set the client's TLS server name to a plain host name"
+             label that is a number; set the client's TLS server name to a plain host name"
                 .to_owned()
         }
         _ => return failure,

@@ -5,6 +5,7 @@ mod cache;
 mod csds;
 mod dial;
 mod driver;
+mod greeting;
 mod link;
 mod machine;
 mod notice;

@@ -1,9 +1,6 @@
 //! Opens a live HTTP/2 connection to a control plane.
 
-use std::io;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use http::uri::Scheme;
@@ -12,7 +9,6 @@ use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::ClientConfig;
 use rustls::crypto::CryptoProvider;
-use tokio::io::{AsyncRead, ReadBuf};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
@@ -20,6 +16,7 @@ use tokio_rustls::TlsConnector;
 
 use super::AdsClientBuilder;
 use super::dial::{self, Endpoint, Io, Proxies};
+use super::greeting::Greeting;
 use super::stream::Channel;
 use super::token::Tokens;
 use crate::bootstrap::{ChannelCredentials, ServerConfig, Target};
@@ -32,9 +29,6 @@ use crate::tls::{self, FileWatcher};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 /// RFC 8305: how long one address is tried before the next joins in.
 const HEAD_START: Duration = Duration::from_millis(250);
-
-const FRAME_HEADER_BYTES: usize = 9;
-const SETTINGS_FRAME: u8 = 4;
 
 /// When to send a PING on a quiet connection, and how long to wait for its answer.
 #[derive(Clone, Copy)]
@@ -169,12 +163,7 @@ impl Attempt {
 
     async fn speak_http2(self, io: Box<dyn Io>, endpoint: &Endpoint) -> Result<Channel, BoxError> {
         let (outcome, heard) = oneshot::channel();
-        let io = Greeting {
-            io,
-            header: Vec::new(),
-            seen: 0,
-            outcome: Some(outcome),
-        };
+        let io = Greeting::new(io, outcome);
         let (sender, connection) = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .keep_alive_interval(self.keepalive.interval)
@@ -228,59 +217,3 @@ async fn step<T, E: Into<BoxError>>(
         Err(_) => Err(format!("{stage}: not done within {CONNECT_TIMEOUT:?}")),
     }
 }
-
-/// Reports whether the server begins with a whole SETTINGS frame. hyper's handshake does not wait
-/// for it.
-struct Greeting {
-    io: Box<dyn Io>,
-    header: Vec<u8>,
-    seen: usize,
-    outcome: Option<oneshot::Sender<Result<(), String>>>,
-}
-
-impl Greeting {
-    /// Takes note of the next bytes. `None` while more are needed.
-    fn judge(&mut self, bytes: &[u8]) -> Option<Result<(), String>> {
-        self.seen += bytes.len();
-        let missing = FRAME_HEADER_BYTES - self.header.len();
-        self.header.extend(bytes.iter().take(missing));
-        // RFC 9113, section 4.1: a frame begins with a 24-bit length, and then its type.
-        let &[high, middle, low, kind, ..] = self.header.as_slice() else {
-            return None;
-        };
-        if kind != SETTINGS_FRAME {
-            return Some(Err(
-                "the server's first bytes are not HTTP/2; it may speak HTTP/1.1, or expect TLS"
-                    .into(),
-            ));
-        }
-        let length = u32::from_be_bytes([0, high, middle, low]) as usize;
-        (self.seen >= FRAME_HEADER_BYTES + length).then_some(Ok(()))
-    }
-}
-
-impl AsyncRead for Greeting {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let before = buf.filled().len();
-        let read = ready!(Pin::new(&mut self.io).poll_read(cx, buf));
-        if self.outcome.is_none() {
-            return Poll::Ready(read);
-        }
-        let verdict = match &read {
-            Ok(()) => self.judge(&buf.filled()[before..]),
-            Err(error) => Some(Err(error.to_string())),
-        };
-        if let Some(verdict) = verdict
-            && let Some(outcome) = self.outcome.take()
-        {
-            let _ = outcome.send(verdict);
-        }
-        Poll::Ready(read)
-    }
-}
-
-crate::util::forward::async_write!(Greeting => io);

@@ -72,7 +72,9 @@ const ALPN_H2: &[u8] = b"h2";
 pub(crate) fn default_crypto() -> Result<Arc<CryptoProvider>, Error> {
     #[cfg(feature = "aws-lc")]
     let built_in = Some(Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
+    // rustls deprecates ring for its lack of post-quantum algorithms, but the application chose it.
     #[cfg(all(feature = "ring", not(feature = "aws-lc")))]
+    #[allow(deprecated)]
     let built_in = Some(Arc::new(rustls::crypto::ring::default_provider()));
     #[cfg(not(any(feature = "aws-lc", feature = "ring")))]
     let built_in = None;

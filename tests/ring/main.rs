@@ -1,5 +1,8 @@
 //! The crate does no harm to an application that uses ring, and does its own TLS with it.
 
+// It makes the calls that such applications make, whatever rustls now advises.
+#![allow(deprecated)]
+
 use std::net::SocketAddr;
 use std::sync::Arc;
 

@@ -1,6 +1,8 @@
 //! Resources from files, for a server with no control plane.
 
 mod document;
+// Two of its types are `pub` for the command line, which gets them through `tooling`.
+#[cfg_attr(not(feature = "cli"), allow(unreachable_pub))]
 pub(crate) mod find;
 mod from_json;
 pub(crate) mod read;
